@@ -1,0 +1,11 @@
+"""Callbacks for `lightning.pytorch` and `pytorch_lightning` alike."""
+
+from steptally.adapters.lightning.callbacks import (
+    EpochBudget,
+    ParamCounter,
+    StepTimer,
+    Tally,
+    ThroughputMeter,
+)
+
+__all__ = ["EpochBudget", "ParamCounter", "StepTimer", "Tally", "ThroughputMeter"]

@@ -1,0 +1,200 @@
+"""The callbacks that users name. Each option is spelled out, so that LightningCLI can see it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from steptally.adapters.lightning import private
+from steptally.adapters.lightning.shell import Shell
+from steptally.budget import Budget
+from steptally.callbacks.options import BatchSizeFn, Options, Out, Part, Sync
+from steptally.errors import ConfigError
+from steptally.loggers import check_loggers
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+
+class Tally(Shell):
+    """Counts parameters, times steps, and ends the run on its budget, if it has one.
+
+    It logs all that `ParamCounter`, `StepTimer`, `ThroughputMeter` and `EpochBudget` do, and
+    `tally/loss`, `tally/learning_rate` and `tally/peak_memory`, at each logging step and at the
+    end. Without a budget it only measures.
+
+    Args:
+        epochs: The budget in passes over the data, such as 0.2, 1.2 or 3.
+        steps: The budget in updates of the weights.
+        samples: The budget in samples, over all processes.
+        accumulate: Batches in a step, under manual optimization.
+        dataset_size: Samples in an epoch, over all processes, for a loader with no length.
+        batches_per_epoch: Batches in an epoch, on one process, for a loader with no length.
+        out: The run record's folder, or False for none. By default it is in the log folder.
+        loggers: Added to the Trainer's: "console" for a progress line, Lightning loggers, or
+            functions of (metrics, step).
+        log_every: Steps between logged values. By default the Trainer's `log_every_n_steps`.
+        sync: "deferred" never makes the host wait for a GPU; "step" waits after each step.
+        batch_size_fn: Takes a batch, and returns its samples or (samples, tokens).
+        gradient_norm: Also log `tally/gradient_norm`, which costs a pass over the gradients.
+        verbose: Print the parameter table and the closing summary.
+    """
+
+    def __init__(
+        self,
+        *,
+        epochs: float | None = None,
+        steps: int | None = None,
+        samples: int | None = None,
+        accumulate: int | None = None,
+        dataset_size: int | None = None,
+        batches_per_epoch: int | None = None,
+        out: Out = None,
+        loggers: Any = None,
+        log_every: int | None = None,
+        sync: Sync = "deferred",
+        batch_size_fn: BatchSizeFn | None = None,
+        gradient_norm: bool = False,
+        verbose: bool = True,
+    ) -> None:
+        options = Options(
+            budget=Budget.of(epochs, steps, samples),
+            accumulate=accumulate,
+            dataset_size=dataset_size,
+            batches_per_epoch=batches_per_epoch,
+            out=out,
+            loggers=check_loggers(loggers),
+            log_every=log_every,
+            sync=sync,
+            batch_size_fn=batch_size_fn,
+            gradient_norm=gradient_norm,
+            verbose=verbose,
+        )
+        super().__init__(Part.ALL, options)
+
+
+class ParamCounter(Shell):
+    """Logs `tally/total_weights`, `tally/frozen_weights` and `tally/weights/<group>`.
+
+    Unlike Lightning's ModelSummary, it counts from the optimizers. The options are `Tally`'s.
+    """
+
+    def __init__(
+        self,
+        *,
+        accumulate: int | None = None,
+        out: Out = None,
+        loggers: Any = None,
+        log_every: int | None = None,
+        verbose: bool = True,
+    ) -> None:
+        options = Options(
+            accumulate=accumulate,
+            out=out,
+            loggers=check_loggers(loggers),
+            log_every=log_every,
+            verbose=verbose,
+        )
+        super().__init__(Part.WEIGHTS, options)
+
+
+class StepTimer(Shell):
+    """Logs `tally/step_time`, `tally/time/<phase>`, `tally/goodput` and `tally/warmup_time`.
+
+    The times are the device's, not those to queue its work. The options are `Tally`'s.
+    """
+
+    def __init__(
+        self,
+        *,
+        sync: Sync = "deferred",
+        accumulate: int | None = None,
+        out: Out = None,
+        loggers: Any = None,
+        log_every: int | None = None,
+        verbose: bool = True,
+    ) -> None:
+        options = Options(
+            sync=sync,
+            accumulate=accumulate,
+            out=out,
+            loggers=check_loggers(loggers),
+            log_every=log_every,
+            verbose=verbose,
+        )
+        super().__init__(Part.TIME, options)
+
+
+class ThroughputMeter(Shell):
+    """Logs `tally/samples` and `tally/tokens`, and each with `_per_second`.
+
+    The sizes come from each real batch. The options are `Tally`'s.
+    """
+
+    def __init__(
+        self,
+        *,
+        batch_size_fn: BatchSizeFn | None = None,
+        sync: Sync = "deferred",
+        accumulate: int | None = None,
+        out: Out = None,
+        loggers: Any = None,
+        log_every: int | None = None,
+        verbose: bool = True,
+    ) -> None:
+        options = Options(
+            batch_size_fn=batch_size_fn,
+            sync=sync,
+            accumulate=accumulate,
+            out=out,
+            loggers=check_loggers(loggers),
+            log_every=log_every,
+            verbose=verbose,
+        )
+        super().__init__(Part.THROUGHPUT, options)
+
+
+class EpochBudget(Shell):
+    """Ends the run after `epochs`, `steps` or `samples`, with validation and a checkpoint.
+
+    It logs `tally/epoch`, `tally/progress` and `tally/eta`. The options are `Tally`'s.
+    """
+
+    def __init__(
+        self,
+        epochs: float | None = None,
+        *,
+        steps: int | None = None,
+        samples: int | None = None,
+        dataset_size: int | None = None,
+        batches_per_epoch: int | None = None,
+        batch_size_fn: BatchSizeFn | None = None,
+        accumulate: int | None = None,
+        out: Out = None,
+        loggers: Any = None,
+        log_every: int | None = None,
+        verbose: bool = True,
+    ) -> None:
+        if (budget := Budget.of(epochs, steps, samples)) is None:
+            raise ConfigError("EpochBudget has no budget. Pass epochs=, steps= or samples=.")
+        options = Options(
+            budget=budget,
+            dataset_size=dataset_size,
+            batches_per_epoch=batches_per_epoch,
+            batch_size_fn=batch_size_fn,
+            accumulate=accumulate,
+            out=out,
+            loggers=check_loggers(loggers),
+            log_every=log_every,
+            verbose=verbose,
+        )
+        super().__init__(Part.PROGRESS, options)
+
+
+class AutoTally(Tally):
+    """What STEPTALLY=1 adds. It steps aside for a `Tally` of the script's own."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if any(isinstance(c, Tally) and c is not self for c in private.callbacks(trainer)):
+            private.remove_callback(trainer, self)
+        else:
+            super().setup(trainer, pl_module, stage)

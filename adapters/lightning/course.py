@@ -1,0 +1,269 @@
+"""Follows one fit through its data, and ends it on the budget's last step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from steptally.adapters.lightning import bar, data, private, samplers
+from steptally.adapters.lightning.limits import Limits
+from steptally.adapters.lightning.patches import Patches
+from steptally.budget import ceil_div
+from steptally.callbacks.guard import Guard
+from steptally.callbacks.options import Options
+from steptally.callbacks.pacer import Pacer
+from steptally.callbacks.validations import ValidationSchedule
+from steptally.errors import ConfigError
+from steptally.position import BatchSize, Position
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_BAR = "setting the progress bar's end"
+
+
+class Course:
+    """Without a budget it only keeps count. `in_charge` is False during the Tuner's trials."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        options: Options,
+        patches: Patches,
+        guard: Guard,
+        in_charge: Callable[[], bool],
+    ) -> None:
+        self._trainer = trainer
+        self._options = options
+        self._patches = patches
+        self._guard = guard
+        self._in_charge = in_charge
+        self._automatic = trainer.lightning_module.automatic_optimization
+        self._budget = None if private.argument(trainer, "fast_dev_run") else options.budget
+        self.pacer = Pacer(self._budget, data.data_parallel(trainer)[1])
+        self._limits = Limits(trainer, patches, self.pacer)
+        self.saved: Position | None = None  #: from a checkpoint, or from this Trainer's last fit
+        self.begun = False
+        self._keep_counters = False
+        self._validations: ValidationSchedule | None = None
+        self._bar_total: int | None = None
+        self._check_accumulation()
+        samplers.shard_once(trainer, patches, self._budget is not None)
+        private.wrap(trainer, patches, "training", self._train)
+        private.wrap(trainer, patches, "reset_epoch", self._reset_epoch)
+        if self._budget is not None:
+            self._limits.prepare(self._budget)
+            private.wrap(trainer, patches, "load_data", self._load_data)
+            if trainer.progress_bar_callback is not None:
+                guard.call(
+                    _BAR, bar.show_true_end, trainer.progress_bar_callback, patches, self.pacer
+                )
+
+    def _check_accumulation(self) -> None:
+        ours, trainers = self._options.accumulate, self._trainer.accumulate_grad_batches
+        if self._automatic and ours not in (None, trainers):
+            raise ConfigError(
+                f"accumulate={ours} is for manual optimization, and this Trainer accumulates "
+                f"{trainers}. Remove it, and pass Trainer(accumulate_grad_batches={ours})."
+            )
+
+    def restore(self, position: Position | None, checkpoint_epoch: int) -> None:
+        self.saved = position
+        if self._budget is not None:
+            self._limits.admit_checkpoint(checkpoint_epoch)
+
+    def _load_data(self, original: Callable[[], None]) -> None:
+        """Loading the data ourselves would come before the module's `setup`, and shift the RNG."""
+        original()
+        if self.begun or not self._in_charge() or not self._has_data():
+            return
+        self.pacer.position = self.saved or Position()
+        self._plan()
+        if self.pacer.finish is None:
+            raise ConfigError(
+                f"estimated_stepping_batches cannot be known for {self._budget}, since the loader "
+                "has no fixed batch_size. Give it one, or pass steps=."
+            )
+        self._limits.announce()
+
+    def _has_data(self) -> bool:
+        return bool(private.train_loaders(self._trainer)) and self._trainer.num_training_batches > 0
+
+    def _plan(self) -> None:
+        trainer, options = self._trainer, self._options
+        self.pacer.plan(
+            data.epoch_shapes(trainer, options, self.pacer.position.epoch),
+            regular=options.batch_size_fn is None
+            and not private.argument(trainer, "reload_dataloaders_every_n_epochs"),
+            limits=self._limits.as_budgets(),
+        )
+
+    def _train(self, original: Callable[[], None]) -> None:
+        trainer, budget = self._trainer, self._budget
+        if not self._in_charge():
+            if budget is not None:
+                self._limits.give_back()
+            return original()
+        self.begun = True
+        at = self.pacer.position = self.saved or self._position_from_loops()
+        resumed = bool(at.steps or at.batch)
+        states = private.loader_states(trainer)
+        private.load_data(trainer)
+        if not self._has_data():
+            if budget is not None:
+                raise ConfigError(
+                    f"{budget} cannot be reached, since the training loader has no batches. Check "
+                    "the dataset, and that drop_last=True does not discard its only batch."
+                )
+            return original()
+        self._plan()
+        if budget is not None:
+            if self.pacer.finished:
+                self._guard.warn(f"the run has already reached {budget}, so nothing was trained.")
+                return None
+            self._limits.check()
+            self._limits.enforce()
+            self._warn_of_unshuffled_head()
+        if budget is not None or (resumed and samplers.has_epoch_sampler(trainer)):
+            axis = at.steps if self._automatic else private.loop_position(trainer)[2]
+            private.move_loops(trainer, at, axis)
+            self._keep_counters = at.batch > 0
+            if resumed:
+                samplers.resume_data(trainer, at, states)
+        return original()
+
+    def _position_from_loops(self) -> Position:
+        """For a run that began without us. Its samples were not counted."""
+        epoch, batch, total = private.loop_position(self._trainer)
+        if total == 0:
+            return Position()
+        accumulate = data.accumulation(self._trainer, self._options)
+        steps = self._trainer.global_step
+        if not self._automatic:
+            earlier_steps = epoch * ceil_div(ceil_div(total - batch, max(epoch, 1)), accumulate)
+            steps = earlier_steps + batch // accumulate
+        return Position(steps, epoch, batch, batch // accumulate, samples=None, tokens=None)
+
+    def _warn_of_unshuffled_head(self) -> None:
+        loaders = private.train_loaders(self._trainer)
+        epochs = self._budget.epochs if self._budget else None
+        if epochs is not None and epochs < 1 and any(map(data.is_unshuffled, loaders)):
+            self._guard.warn(
+                f"{self._budget} on a loader that does not shuffle always trains on the same head "
+                "of the data. Pass shuffle=True, or steptally.EpochSampler as its sampler."
+            )
+
+    def _reset_epoch(self, original: Callable[[], None]) -> None:
+        if not self._keep_counters:
+            return original()
+        self._keep_counters = False
+        # The hooks at the start of an epoch do not run again, so make up for two of them.
+        if self._automatic:
+            self._trainer.accumulate_grad_batches = self.pacer.shape.accumulate
+        self._refresh_bar()
+        return None
+
+    def _refresh_bar(self) -> None:
+        self._bar_total = self.pacer.batches_in_epoch()
+        if self._budget is not None:
+            bar_callback = self._trainer.progress_bar_callback
+            self._guard.call(_BAR, bar.refresh_total, bar_callback, self._bar_total)
+
+    def start_epoch(self) -> None:
+        self.pacer.enter_epoch(self._trainer.current_epoch)
+        self._replan()
+
+    def _replan(self) -> None:
+        """The loader may have been reloaded, or the accumulation changed."""
+        self._plan()
+        self._validations = None
+        if self._budget is not None:
+            self._limits.enforce()
+            self._bar_total = self.pacer.batches_in_epoch()
+
+    def start_batch(self, size: BatchSize) -> None:
+        pacer = self.pacer
+        if self._automatic and self._trainer.accumulate_grad_batches != pacer.shape.accumulate:
+            self._replan()
+        if pacer.position.batch == self._bar_total:
+            self._refresh_bar()
+        pacer.expect(size)
+
+    def _borders(self) -> dict[str, bool]:
+        trainer, pacer = self._trainer, self.pacer
+        ends_epoch = trainer.is_last_batch
+        if self._automatic:
+            ends_step = not private.is_accumulating(trainer)
+        else:
+            ends_step = ends_epoch or (pacer.position.batch + 1) % pacer.shape.accumulate == 0
+        return {"ends_step": ends_step, "ends_epoch": ends_epoch}
+
+    def position_after(self, size: BatchSize) -> Position:
+        return self.pacer.after(size, **self._borders())
+
+    def end_batch(self, size: BatchSize) -> bool:
+        """Count the batch, and say whether it ended a step."""
+        borders, pacer = self._borders(), self.pacer
+        batches = pacer.position.batch + 1
+        if borders["ends_epoch"] and pacer.shape.declared and batches != pacer.shape.batches:
+            self._warn_of_wrong_length(batches)
+        pacer.advance(size, **borders)
+        if borders["ends_step"] and pacer.finished:
+            self._limits.stop()
+        return borders["ends_step"]
+
+    def _warn_of_wrong_length(self, batches: int) -> None:
+        if self._trainer.ckpt_path is None and self.pacer.position.epoch == 0:
+            self._guard.warn(
+                f"the data ended after {batches} batches, not the {self.pacer.shape.batches} "
+                f"declared, and epochs count by the latter. Pass batches_per_epoch={batches}."
+            )
+
+    def end_epoch(self) -> None:
+        trainer, pacer = self._trainer, self.pacer
+        stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        if stopped and not trainer.is_last_batch:
+            return
+        empty = pacer.position.epoch == trainer.current_epoch and pacer.position.batch == 0
+        pacer.enter_epoch(trainer.current_epoch + 1)
+        if self._budget is None or pacer.finished:
+            return
+        if empty and not trainer.is_last_batch:
+            raise ConfigError(
+                f"the data ran out after {pacer.position.steps} steps, short of {self._budget}. "
+                "A generator can be read only once; pass a DataLoader or another iterable."
+            )
+        self._plan()
+        if pacer.finished:  # the module has skipped the rest of the last epoch
+            self._limits.stop()
+        else:
+            self._limits.enforce()
+
+    def end_training(self) -> None:
+        pacer, trainer = self.pacer, self._trainer
+        if pacer.finished:
+            private.save_final_checkpoints(trainer)
+            if pacer.finish is not None and pacer.finish.step != pacer.position.steps:
+                self._guard.note(
+                    f"real batch sizes reached {self._budget} at step {pacer.position.steps}; "
+                    f"estimated_stepping_batches gave {pacer.finish.step}."
+                )
+        elif self._budget is not None:
+            self._guard.note(f"the Trainer stopped the run before it reached {self._budget}.")
+
+    def validations_left(self, steps_left: int | None) -> int | None:
+        if steps_left is None:
+            return None
+        trainer: Any = self._trainer
+        if not trainer.enable_validation:
+            return 0
+        if private.validates_by_the_clock(trainer):
+            return None
+        if self._validations is None:
+            every = trainer.val_check_batch
+            self._validations = ValidationSchedule(
+                None if every == float("inf") else every,
+                trainer.check_val_every_n_epoch,
+                at_finish=self._budget is not None,
+            )
+        return self._validations.left(self.pacer.shape, self.pacer.position, steps_left)

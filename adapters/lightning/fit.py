@@ -1,0 +1,202 @@
+"""One call of `Trainer.fit`, shared by all of our callbacks on that Trainer."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch.optim import Optimizer
+
+from steptally.adapters.lightning import private
+from steptally.adapters.lightning.course import Course
+from steptally.adapters.lightning.data import LoaderBatches
+from steptally.adapters.lightning.meter import Meter, ValidationTrial
+from steptally.adapters.lightning.outputs import Outputs
+from steptally.adapters.lightning.patches import Patches
+from steptally.callbacks.batches import size_from
+from steptally.callbacks.guard import Guard
+from steptally.callbacks.ledger import Ledger
+from steptally.callbacks.options import Options, Part
+from steptally.position import BatchSize, SavedState
+from steptally.rows import Start
+from steptally.switch import switched_off
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_SIZES = "counting samples and tokens"
+_MEASURING = "measuring"
+
+
+class Fit:
+    """Joins the course, which may raise, to the meter, which may not."""
+
+    def __init__(
+        self, trainer: Trainer, options: Options, parts: Part, in_charge: Callable[[], bool]
+    ) -> None:
+        self._trainer = trainer
+        self._options = options
+        self._parts = parts
+        self._guard = Guard()
+        self._patches = Patches()
+        self._measuring = not switched_off()
+        if not self._measuring:
+            self._guard.note("nothing is measured, because STEPTALLY=0.")
+        try:
+            self._course = Course(trainer, options, self._patches, self._guard, in_charge)
+            self._outputs = Outputs(trainer, options, self._guard)
+        except BaseException:
+            self._patches.undo()
+            raise
+        self._trial = ValidationTrial()
+        self._meter: Meter | None = None
+        self._ledger: Ledger | None = None
+        self._read_size: Callable[[Any], BatchSize] | None = None
+        self._size: BatchSize | None = None  #: of the batch that is being trained on
+        self._fetched: int | None = None
+        self._updates = 0
+
+    def restore(self, state: dict[str, Any] | None, epoch: int) -> None:
+        saved = None
+        if state is not None:
+            saved = self._guard.call("restoring the saved state", SavedState.from_dict, state)
+        if saved is not None:
+            self._outputs.run, self._outputs.attempt = saved.run, saved.attempt
+        self._course.restore(saved.position if saved else None, epoch)
+
+    def state(self) -> dict[str, Any] | None:
+        course = self._course
+        position = course.pacer.position if course.begun else course.saved
+        if self._size is not None and private.batch_is_processed(self._trainer):
+            position = course.position_after(self._size)  # a callback ahead of ours is saving
+        if position is None:
+            return None
+        return SavedState(self._outputs.run, self._outputs.attempt, position).to_dict()
+
+    def sanity_batch_done(self) -> None:
+        if self._measuring and Part.PROGRESS in self._parts:
+            with contextlib.suppress(Exception):  # the same fault is reported when timing starts
+                self._trial.tick(self._trainer)
+
+    def start(self) -> None:
+        self._choose_size_reader()
+        self._updates = self._trainer.global_step
+        if self._measuring:
+            self._guard.call(_MEASURING, self._start_meter)
+
+    def _start_meter(self) -> None:
+        pacer, trainer = self._course.pacer, self._trainer
+        at, validation_time = pacer.position, self._trial.validation_time(trainer)
+        meter = Meter(trainer, self._options, self._parts, self._guard, self._outputs)
+        self._meter, self._ledger = meter, meter.ledger
+        meter.start(Start(at.steps, at.samples, at.tokens, pacer.replicas, validation_time))
+
+    def _choose_size_reader(self) -> None:
+        wanted = self._measuring and Part.THROUGHPUT in self._parts
+        if not (wanted or self._course.pacer.counting_samples):
+            self._read_size = None
+        elif self._options.batch_size_fn is not None:
+            self._read_size = partial(size_from, self._options.batch_size_fn)
+        else:
+            self._read_size = self._guard.call(_SIZES, LoaderBatches, self._trainer)
+
+    def _size_of(self, batch: Any) -> BatchSize:
+        if batch is None:
+            return BatchSize(0, 0)
+        if self._read_size is None:
+            return BatchSize()
+        return self._guard.call(_SIZES, self._read_size, batch) or BatchSize()
+
+    def start_epoch(self) -> None:
+        self._size = None
+        self._course.start_epoch()
+        if private.argument(self._trainer, "reload_dataloaders_every_n_epochs"):
+            self._choose_size_reader()
+        if self._meter is not None:
+            self._meter.recorder.look_closely()
+
+    def start_batch(self, batch: Any) -> None:
+        # Sized now, because training_step may take the batch apart.
+        self._fetched = private.batches_fetched(self._trainer)
+        self._size = self._size_of(batch if self._fetched is None else None)
+        self._course.start_batch(self._size)
+        if self._meter is not None:
+            self._meter.start_batch()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self._meter is not None:
+            self._meter.before_update(optimizer)
+
+    def end_batch(self, outputs: Any, batch: Any) -> None:
+        size, self._size = self._size or BatchSize(0, 0), None
+        if self._fetched is not None and batch is not None:
+            size = self._size_of_own_fetch(batch, self._fetched)
+        course, meter = self._course, self._meter
+        ends_step = course.end_batch(size)
+        if ends_step and self._options.accumulate is None:
+            self._look_for_hidden_accumulation()
+        if meter is not None:
+            self._guard.call(_MEASURING, meter.end_batch, size, outputs)
+            if ends_step:
+                standing = course.pacer.standing()
+                left = self._guard.call("eta", course.validations_left, standing.steps_left)
+                self._guard.call(_MEASURING, meter.end_step, standing, left)
+
+    def _size_of_own_fetch(self, batch: Any, before: int) -> BatchSize:
+        if private.batches_fetched(self._trainer) != before + 1:
+            fault = ValueError("training_step draws several batches, and only the last is shown")
+            self._guard.fail(_SIZES, fault)
+        size = self._size_of(batch)
+        self._course.pacer.expect(size)
+        return size
+
+    def _look_for_hidden_accumulation(self) -> None:
+        trainer, before = self._trainer, self._updates
+        if not trainer.lightning_module.automatic_optimization:
+            self._updates = trainer.global_step
+            # It stays at zero where the module calls bare optimizers.
+            if 0 < before == self._updates:
+                self._guard.warn(
+                    "a batch went by with no optimizer step, and each batch counts as a step. "
+                    "If training_step accumulates gradients, pass accumulate=."
+                )
+
+    def before_monitors(self) -> None:
+        if self._meter is not None:
+            self._guard.call(_MEASURING, self._meter.before_monitors)
+
+    def end_epoch(self) -> None:
+        self._size = None
+        self._course.end_epoch()
+        self.before_monitors()
+
+    def end_training(self) -> None:
+        self._course.end_training()
+        self._close_meter(completed=True)
+
+    def _close_meter(self, completed: bool) -> None:
+        meter, self._meter = self._meter, None
+        if meter is not None:
+            self._guard.call("closing the run", meter.close, completed)
+
+    def span(self, name: str, pause: bool) -> contextlib.AbstractContextManager[None]:
+        if self._meter is None:
+            return contextlib.nullcontext()
+        return (self._meter.recorder.pause if pause else self._meter.recorder.phase)(name)
+
+    def close(self, completed: bool) -> None:
+        try:
+            self._close_meter(completed)
+        finally:
+            self._patches.undo()
+        if completed and self._ledger is not None:
+            self._guard.call("printing", self._outputs.print_summary, self._ledger)
+
+    def summary(self) -> dict[str, Any]:
+        if self._meter is not None:
+            self._guard.call(_MEASURING, self._meter.recorder.collect)
+        if self._ledger is None or _MEASURING in self._guard.failed:
+            return {"steps": self._course.pacer.position.steps, "notes": list(self._guard.notes)}
+        return self._ledger.summary()

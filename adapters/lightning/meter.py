@@ -1,0 +1,146 @@
+"""The measuring half of one fit: Lightning's moments in, recorder calls out."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim import Optimizer
+
+from steptally.adapters.lightning import private
+from steptally.adapters.lightning.outputs import Outputs
+from steptally.adapters.lightning.patches import Patches
+from steptally.adapters.lightning.phases import Phases, watch_pauses
+from steptally.adapters.torch.clocks import clock_for
+from steptally.adapters.torch.probe import TorchProbe
+from steptally.callbacks.device import Clock
+from steptally.callbacks.guard import Guard
+from steptally.callbacks.ledger import Ledger
+from steptally.callbacks.options import Options, Part
+from steptally.callbacks.pacer import Standing
+from steptally.callbacks.recorder import Recorder
+from steptally.position import BatchSize
+from steptally.rows import Start
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+def training_device(trainer: Trainer) -> torch.device:
+    """The Trainer's device, unless the module has put itself on an accelerator."""
+    device = trainer.strategy.root_device
+    first = next(trainer.lightning_module.parameters(), None)
+    return first.device if device.type == "cpu" and first is not None else device
+
+
+class ValidationTrial:
+    """Times the sanity check's last batch, so that `eta` has a figure before any validation."""
+
+    def __init__(self) -> None:
+        self._last: float | None = None
+        self._batch_time: float | None = None
+
+    def tick(self, trainer: Trainer) -> None:
+        clock = clock_for(training_device(trainer))
+        clock.wait(clock.mark())
+        now = time.perf_counter()
+        self._batch_time = None if self._last is None else now - self._last
+        self._last = now
+
+    def validation_time(self, trainer: Trainer) -> float | None:
+        batches = sum(trainer.num_val_batches)
+        if self._batch_time is None or batches == float("inf"):
+            return None
+        return self._batch_time * batches
+
+
+class Meter:
+    def __init__(
+        self, trainer: Trainer, options: Options, parts: Part, guard: Guard, outputs: Outputs
+    ) -> None:
+        self._trainer = trainer
+        self._guard = guard
+        self._outputs = outputs
+        self._patches = Patches()
+        self._automatic = trainer.lightning_module.automatic_optimization
+        self._gradient_norm = options.gradient_norm
+        if any(c.__name__.startswith(("FSDP", "DeepSpeed")) for c in type(trainer.strategy).mro()):
+            parts &= ~Part.WEIGHTS
+            self._gradient_norm = False
+            guard.note("weights and gradient_norm are absent: this strategy keeps flat shards.")
+        self._rates = Part.TRAINING in parts
+        self._takes_turns = Part.WEIGHTS in parts and len(trainer.optimizers) > 1
+        self._monitored = outputs.monitored()
+        self._phases: Phases | None = None
+        device = training_device(trainer)
+        self._probe = TorchProbe(trainer.lightning_module, lambda: trainer.optimizers, device)
+        clock: Clock | None = None
+        if parts & ~Part.WEIGHTS:
+            clock = guard.call("timing", clock_for, device)
+        # Under manual optimization the loggers' x-axis counts batches, not steps.
+        axis_per_step = 1 if self._automatic else options.accumulate or 1
+        log_every = options.log_every and options.log_every * axis_per_step
+        self.ledger = Ledger(parts, guard, outputs.open_record(), outputs.loggers())
+        self.recorder = Recorder(
+            self.ledger,
+            clock,
+            self._probe,
+            sync=options.sync,
+            log_every=log_every or private.argument(trainer, "log_every_n_steps"),
+            phases=Part.TIME in parts,
+            on_count=outputs.print_count,
+        )
+
+    def start(self, start: Start) -> None:
+        trainer, recorder = self._trainer, self.recorder
+        try:
+            watch_pauses(trainer, self._patches, recorder)
+            if Part.TIME in self.ledger.parts:
+                self._phases = Phases(trainer, self._patches, recorder)
+        except Exception as error:
+            self._guard.fail("timing", error)
+        recorder.start(start, private.logger_axis(trainer))
+
+    def start_batch(self) -> None:
+        if self._rates and not self._automatic:  # a bare optimizer calls no hook
+            self._guard.call("reading learning rates", self._probe.read_rates)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        call = self._guard.call
+        if self._rates:
+            call("reading learning rates", self._probe.read_rates, optimizer)
+        if self._takes_turns:
+            call("counting parameters", self._probe.watch_flags, optimizer)
+        if self._gradient_norm:
+            scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+            call("gradient_norm", self._probe.read_gradients, optimizer, scaler)
+
+    def end_batch(self, size: BatchSize, outputs: Any) -> None:
+        if self._phases is not None:
+            self._phases.end_batch()
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        # Lightning has divided the loss by the accumulation, also in a short last step.
+        self.recorder.batch(size, loss, self._trainer.accumulate_grad_batches)
+
+    def end_step(self, standing: Standing, validations_left: int | None) -> None:
+        self.recorder.end_step(standing, private.logger_axis(self._trainer), validations_left)
+        if self._monitored:
+            self._guard.call("callback_metrics", self._show, self._monitored)
+
+    def before_monitors(self) -> None:
+        """Validation or an epoch is ending. A monitor must find its key, logged yet or not."""
+        self.recorder.collect(wait=bool(self._monitored))
+        self._guard.call("callback_metrics", self._show, None)
+
+    def _show(self, only: list[str] | None) -> None:
+        metrics = self.ledger.metrics(whole_run=False)
+        self._outputs.show({k: v for k, v in metrics.items() if only is None or k in only})
+
+    def close(self, completed: bool) -> None:
+        try:
+            self.recorder.close(completed)
+        finally:
+            self._patches.undo()
+        self._outputs.close_loggers(completed)

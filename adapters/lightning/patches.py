@@ -1,0 +1,66 @@
+"""Changes to the user's objects that last for one fit."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+#: Takes the original method, then the arguments of the call.
+Around = Callable[..., Any]
+
+
+class _Wrapped(functools.partial[Any]):
+    owner: object
+    name: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A spawned DataLoader worker can be sent the whole Trainer. It gets the plain method.
+        return getattr, (self.owner, self.name)
+
+
+class Patches:
+    """Remembers each change, so that `undo` leaves the objects as they were found."""
+
+    def __init__(self) -> None:
+        self._undo = contextlib.ExitStack()
+        self._assigned: set[tuple[int, str]] = set()
+
+    def assign(self, owner: object, name: str, value: object) -> None:
+        if (id(owner), name) not in self._assigned:
+            self._assigned.add((id(owner), name))
+            self._undo.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+    def wrap(self, owner: object, name: str, around: Around) -> None:
+        """Route calls of one object's method through `around`."""
+        wrapped = _Wrapped(around, getattr(owner, name))
+        wrapped.owner, wrapped.name = owner, name
+        if name in vars(owner):
+            self._undo.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self._undo.callback(vars(owner).pop, name, None)
+        setattr(owner, name, wrapped)
+
+    def on_undo(self, function: Callable[[], object]) -> None:
+        self._undo.callback(function)
+
+    def undo(self) -> None:
+        self._undo.close()
+        self._assigned.clear()
+
+
+_UNSET_EPOCHS = "`max_epochs` was not set"
+
+
+def hide_unset_epochs_warning() -> None:
+    """Lightning announces 1000 epochs before any hook runs, which a budget makes untrue."""
+    warnings.filterwarnings("ignore", message=_UNSET_EPOCHS)
+
+
+def show_unset_epochs_warning() -> None:
+    for entry in list(warnings.filters):
+        if entry[0] == "ignore" and getattr(entry[1], "pattern", None) == _UNSET_EPOCHS:
+            warnings.filters.remove(entry)  # type: ignore[attr-defined]

@@ -1,0 +1,189 @@
+"""Every use of Lightning's internals. tests/adapters/test_private.py fails when one moves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from steptally.adapters.lightning.patches import Around, Patches
+from steptally.position import Position
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+#: The methods that we wrap, because no hook runs at their borders: the owner's path from the
+#: Trainer, and the method's name.
+METHODS = {
+    # The checkpoint is fully restored on entry, and no batch has been drawn for training.
+    "training": ("fit_loop", "run"),
+    # Loads the training data. `estimated_stepping_batches` calls it, then reads the limits.
+    "load_data": ("fit_loop", "setup_data"),
+    # Zeroes the epoch's counters, or on a resume adjusts them by guessing where it was saved.
+    "reset_epoch": ("fit_loop.epoch_loop", "reset"),
+    # Makes the epoch's iterator, which starts the workers.
+    "open_epoch": ("fit_loop.epoch_loop", "on_run_start"),
+    # These two enclose each draw of a training batch.
+    "before_fetch": ("fit_loop.epoch_loop", "_on_before_fetch"),
+    "after_fetch": ("fit_loop.epoch_loop", "_on_after_fetch"),
+    # Encloses the module's `optimizer_step` hook, and through its closure forward and backward.
+    "automatic_update": ("fit_loop.epoch_loop.automatic_optimization", "_optimizer_step"),
+    # Includes starting the validation loader, which comes before `on_validation_start`.
+    "validation": ("fit_loop.epoch_loop.val_loop", "run"),
+    # Decides whether a loader's sampler is replaced with a sharding one.
+    "needs_sharding": ("_data_connector", "_requires_distributed_sampler"),
+}
+
+
+def wrap(trainer: Trainer, patches: Patches, method: str, around: Around) -> None:
+    path, name = METHODS[method]
+    owner: Any = trainer
+    for attribute in path.split("."):
+        owner = getattr(owner, attribute)
+    patches.wrap(owner, name, around)
+
+
+def set_limits(trainer: Trainer, patches: Patches, **limits: int | None) -> None:
+    # The Trainer's own max_ and min_ properties are read-only views of these.
+    for name, value in limits.items():
+        loop = trainer.fit_loop if name.endswith("epochs") else trainer.fit_loop.epoch_loop
+        patches.assign(loop, name, value)
+
+
+def logger_axis(trainer: Trainer) -> int:
+    # The x-axis of `self.log`. `global_step` runs ahead of it, once for each optimizer.
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    # Whether the current batch leaves the weights alone; it knows each strategy's rule.
+    return trainer.fit_loop._should_accumulate()
+
+
+def batch_is_processed(trainer: Trainer) -> bool:
+    # True from just before the `on_train_batch_end` hooks, whichever callback comes first.
+    batches = trainer.fit_loop.epoch_loop.batch_progress.current
+    return bool(vars(batches)["processed"] == batches.ready)
+
+
+def validates_by_the_clock(trainer: Any) -> bool:
+    # Set where val_check_interval is a length of time.
+    return trainer._val_check_time_interval is not None
+
+
+def load_data(trainer: Trainer) -> None:
+    trainer.fit_loop.setup_data()
+
+
+def train_loaders(trainer: Trainer) -> list[Any]:
+    # The loaders after Lightning has replaced their samplers, however the user nested them.
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else list(combined.flattened)
+
+
+def cycles_short_loaders(trainer: Trainer) -> bool:
+    combined = trainer.fit_loop._combined_loader
+    return combined is not None and combined._mode == "max_size_cycle"
+
+
+def batches_fetched(trainer: Trainer) -> int | None:
+    """With `training_step(self, dataloader_iter)`, how many it has drawn; otherwise None."""
+    # The hooks then see only the batch that was drawn last.
+    fetcher = trainer.fit_loop._data_fetcher
+    return fetcher.fetched if fetcher is not None and hasattr(fetcher, "_batch") else None
+
+
+def loader_states(trainer: Trainer) -> list[dict[str, Any]]:
+    # Lightning never applies these if the data was loaded before the checkpoint's loops were.
+    return trainer.fit_loop._combined_loader_states_to_load
+
+
+def load_loader_states(trainer: Trainer, states: list[dict[str, Any]]) -> None:
+    assert trainer.fit_loop._combined_loader is not None
+    trainer.fit_loop._combined_loader._load_state_dicts(states)
+    trainer.fit_loop._combined_loader_states_to_load = []
+
+
+def restart_iterators(trainer: Trainer) -> None:
+    # The first iterator was made when the data was loaded, and its workers have drawn ahead.
+    assert trainer.fit_loop._data_fetcher is not None
+    iter(trainer.fit_loop._data_fetcher)
+    trainer.fit_loop._resuming_from_checkpoint = True  # or the loop would make yet another
+
+
+def loop_position(trainer: Trainer) -> tuple[int, int, int]:
+    """The epoch, the batches finished in it, and those finished in all, by Lightning's count."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    epochs = vars(trainer.fit_loop.epoch_progress.current)["started"]
+    batch, total = vars(progress.current)["processed"], vars(progress.total)["processed"]
+    if total == 0:
+        return 0, 0, 0
+    if progress.is_last_batch and batch == progress.current.ready:
+        return epochs, 0, total
+    return epochs - 1, batch, total
+
+
+def move_loops(trainer: Trainer, to: Position, axis: int) -> None:
+    """Put the loops' counters where an unbroken run has them at this position.
+
+    Left alone, Lightning counts a stopped part of an epoch as a whole one, and under a step
+    limit it trains on one batch too many after an epoch-end checkpoint. In mid-epoch the caller
+    must skip the next "reset_epoch".
+    """
+    fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    begun = to.epoch + (to.batch > 0)
+    for epochs in (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current):
+        vars(epochs).update(ready=begun, started=begun, processed=to.epoch, completed=to.epoch)
+    progress = epoch_loop.batch_progress
+    total = vars(progress.total)["processed"]
+    for batches, done in ((progress.total, total), (progress.current, to.batch)):
+        vars(batches).update(ready=done, started=done, processed=done, completed=done)
+    progress.is_last_batch = False
+    epoch_loop.restarting = False
+    epoch_loop._batches_that_stepped = axis
+    fit_loop._restarting = to.batch > 0  # the setter would answer from max_steps instead
+
+
+def save_final_checkpoints(trainer: Trainer) -> None:
+    # ModelCheckpoint has no public way to save outside its own schedule.
+    callback: Any
+    for callback in trainer.checkpoint_callbacks:
+        if not hasattr(callback, "_save_topk_checkpoint"):
+            continue
+        if callback._should_skip_saving_checkpoint(trainer):  # it has saved this step
+            continue
+        metrics = callback._monitor_candidates(trainer)
+        scheduled = (
+            callback.every_n_epochs
+            or callback._every_n_train_steps
+            or callback._train_time_interval
+        )
+        if scheduled and (callback.monitor is None or callback.monitor in metrics):
+            callback._save_topk_checkpoint(trainer, metrics)
+        callback._save_last_checkpoint(trainer, metrics)
+
+
+def accumulation_schedule(trainer: Any) -> tuple[Callable[[int], int], int] | None:
+    """A GradientAccumulationScheduler's factor by epoch, and the last epoch at which it changes."""
+    for callback in trainer.callbacks:
+        if hasattr(callback, "get_accumulate_grad_batches"):
+            return callback.get_accumulate_grad_batches, max(callback.scheduling)
+    return None
+
+
+def argument(trainer: Trainer, name: str) -> Any:
+    # The Trainer's arguments are assigned from outside its class, unseen by type checkers.
+    return getattr(trainer, name)
+
+
+def callbacks(trainer: Any) -> list[Any]:
+    return list(trainer.callbacks)
+
+
+def remove_callback(trainer: Any, callback: object) -> None:
+    # A new list, because the Trainer is looping over the old one.
+    trainer.callbacks = [other for other in trainer.callbacks if other is not callback]
+
+
+def open_tqdm_bar(trainer: Trainer) -> Any:
+    # The public property raises before training starts, and `print` drops text if disabled.
+    return getattr(trainer.progress_bar_callback, "_train_progress_bar", None)

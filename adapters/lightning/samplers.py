@@ -1,0 +1,83 @@
+"""Keeps an EpochSampler's promises inside a Trainer: sharded once, and resumed where it was."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from steptally.adapters.lightning import data, private
+from steptally.adapters.lightning.patches import Patches
+from steptally.errors import ConfigError, warn
+from steptally.position import Position
+from steptally.sampler import EpochSampler
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+def shard_once(trainer: Trainer, patches: Patches, has_budget: bool) -> None:
+    """Give an EpochSampler its share, where Lightning would list it and shard the list."""
+
+    def needs_sharding(original: Callable[[Any], bool], loader: Any) -> bool:
+        sampler, needed = data.sampler_of(loader), original(loader)
+        if not isinstance(sampler, EpochSampler):
+            return needed
+        rank, replicas = data.data_parallel(trainer)
+        if sampler.world_size == 1:
+            # Without a budget we only measure, so the order stays the one that Lightning makes.
+            if not (needed and has_budget):
+                return needed
+            sampler.shard(rank, replicas)
+        elif replicas > 1 and sampler.world_size != replicas:
+            raise ConfigError(
+                f"EpochSampler has world_size={sampler.world_size}, but the Trainer splits the "
+                f"data {replicas} ways. Pass world_size={replicas}, with each process's rank."
+            )
+        return False
+
+    private.wrap(trainer, patches, "needs_sharding", needs_sharding)
+
+
+def has_epoch_sampler(trainer: Trainer) -> bool:
+    loaders = private.train_loaders(trainer)
+    return any(isinstance(data.sampler_of(loader), EpochSampler) for loader in loaders)
+
+
+def resume_data(trainer: Trainer, at: Position, states: list[dict[str, Any]]) -> None:
+    """Make the loaders go on as they would have in an unbroken run, as far as they can."""
+    loaders = private.train_loaders(trainer)
+    stateful = [loader for loader in loaders if states and hasattr(loader, "load_state_dict")]
+    # A new iterator draws a seed for its workers, which must not shift the model's randomness.
+    with torch.random.fork_rng(devices=[]):
+        for loader in loaders:
+            if any(loader is other for other in stateful):
+                _set_epoch(loader, at.epoch)
+            elif not _seek(loader, at, private.cycles_short_loaders(trainer)):
+                warn(
+                    f"the run resumes {at.batch} batches into an epoch, but its loader starts "
+                    "again from the top, so some samples repeat and others are left out. Use "
+                    "steptally.EpochSampler as its sampler, or a loader with a state_dict."
+                )
+        private.load_loader_states(trainer, states)
+        if at.batch == 0:
+            for loader in stateful:  # the state is that of the epoch before: use it up
+                iter(loader)
+        private.restart_iterators(trainer)
+
+
+def _set_epoch(loader: Any, epoch: int) -> None:
+    if hasattr(sampler := data.sampler_of(loader), "set_epoch"):
+        sampler.set_epoch(epoch)
+
+
+def _seek(loader: Any, at: Position, cycles: bool) -> bool:
+    _set_epoch(loader, at.epoch)
+    sampler, batch_size = data.sampler_of(loader), data.batch_size_of(loader)
+    if batch_size is None and getattr(loader, "batch_sampler", None) is None:
+        batch_size = 1  # each index is a whole batch
+    if not isinstance(sampler, EpochSampler) or batch_size is None:
+        return at.batch == 0
+    sampler.set_epoch(at.epoch, start=(at.batch % len(loader) if cycles else at.batch) * batch_size)
+    return True

@@ -1,0 +1,181 @@
+"""The part that all of our callbacks have in common: Lightning's hooks, passed to one Fit."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import operator
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim import Optimizer
+
+from steptally.adapters.lightning import patches, private
+from steptally.adapters.lightning.base import Callback
+from steptally.adapters.lightning.fit import Fit
+from steptally.callbacks.options import Options, Part, merge
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+#: Beside "callbacks" and not in it: there the state would belong to one class, and Lightning
+#: would warn each time a checkpoint is resumed without that class.
+STATE_KEY = "steptally"
+
+
+class Shell(Callback):
+    """The first shell on a Trainer leads, and passes on the hooks; the others only share."""
+
+    def __init__(self, part: Part, options: Options) -> None:
+        self.part = part
+        self.options = options
+        self._fit: Fit | None = None
+        self._led: Fit | None = None
+        self._summary: dict[str, Any] = {"steps": 0, "notes": ["no fit has run in this process."]}
+        # A finished fit leaves its state for a later `save_checkpoint`, or `fit`, of that Trainer.
+        self._left: tuple[weakref.ref[Trainer], int, dict[str, Any] | None] | None = None
+        if options.budget is not None:
+            patches.hide_unset_epochs_warning()
+
+    def summary(self) -> dict[str, Any]:
+        """The canonical metrics of the current or latest fit, with `steps` and `notes`.
+
+        A metric that could not be measured is absent, and `notes` says why.
+        """
+        return copy.deepcopy(self._summary) if self._fit is None else self._fit.summary()
+
+    def phase(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Time a part of the step, as `time/<name>`. It lies over the standard phases."""
+        return (
+            contextlib.nullcontext() if torch.compiler.is_compiling() else self._span(name, False)
+        )
+
+    def pause(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Keep this time out of the step time, as validation and checkpoints already are."""
+        return contextlib.nullcontext() if torch.compiler.is_compiling() else self._span(name, True)
+
+    @contextlib.contextmanager
+    def _span(self, name: str, pause: bool) -> Iterator[None]:
+        with contextlib.nullcontext() if self._fit is None else self._fit.span(name, pause):
+            yield
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the options and the last results, and no tie to a running fit."""
+        return {**vars(self), "_fit": None, "_led": None, "_left": None}
+
+    def _join(self, fit: Fit | None) -> None:
+        if fit is None and self._fit is not None:
+            self._summary = self._fit.summary()
+        self._fit = fit
+
+    def _state_left_in(self, trainer: Trainer) -> dict[str, Any] | None:
+        if self._left is None:
+            return None
+        left_in, batches, state = self._left
+        return (
+            state if left_in() is trainer and batches == private.loop_position(trainer)[2] else None
+        )
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        shells = [
+            callback for callback in private.callbacks(trainer) if isinstance(callback, Shell)
+        ]
+        if shells[0] is not self:
+            return
+        patches.show_unset_epochs_warning()
+        fit = self._led = Fit(
+            trainer,
+            merge([shell.options for shell in shells]),
+            functools.reduce(operator.or_, (shell.part for shell in shells)),
+            in_charge=lambda: self in private.callbacks(trainer),
+        )
+        self._shells = shells
+        for shell in shells:
+            shell._join(fit)  # noqa: SLF001
+        if (state := self._state_left_in(trainer)) is not None:
+            fit.restore(state, trainer.current_epoch)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._led is not None:
+            self._led.restore(checkpoint.get(STATE_KEY), checkpoint.get("epoch", 0))
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        state = self._state_left_in(trainer) if self._led is None else self._led.state()
+        if state is not None:
+            checkpoint.setdefault(STATE_KEY, state)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._led is not None:
+            self._led.start()
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._led is not None:
+            self._led.start_epoch()
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self._led is not None:
+            self._led.start_batch(batch)
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        if self._led is not None:
+            self._led.before_update(optimizer)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._led is not None:
+            self._led.end_batch(outputs, batch)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._led is not None and trainer.sanity_checking:
+            self._led.sanity_batch_done()
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._led is not None:
+            self._led.before_monitors()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._led is not None:
+            self._led.end_epoch()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._led is not None:
+            self._led.end_training()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close(trainer, completed=True)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._close(trainer, completed=False)  # Lightning skips `teardown` after an exception
+
+    def _close(self, trainer: Trainer, completed: bool) -> None:
+        fit, self._led = self._led, None
+        if fit is None:
+            return
+        self._left = (weakref.ref(trainer), private.loop_position(trainer)[2], fit.state())
+        fit.close(completed)
+        for shell in vars(self).pop("_shells"):
+            shell._join(None)  # noqa: SLF001

@@ -1,0 +1,129 @@
+"""Finds the samples and tokens in a batch from its shapes alone, without reading the device."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import operator
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from steptally.callbacks.options import BatchSizeFn
+from steptally.position import BatchSize
+
+_TOKEN_KEYS = ("input_ids", "token_ids", "tokens")
+_SAMPLE_KEYS = ("input_ids", "labels", "pixel_values")
+_DEEPEST = 6
+_FIX = "Pass batch_size_fn=, a function from a batch to its samples or to (samples, tokens)."
+
+Path = tuple[Any, ...]
+
+
+class _Array(NamedTuple):
+    key: Any
+    shape: tuple[int, ...]
+    value: Any
+
+
+class BatchReader:
+    """Reads the batches of one loader. `expected` is the size of a full batch, if known."""
+
+    def __init__(self, expected: int | None = None) -> None:
+        self._expected = expected
+        # A list of samples is recognised at full length; a short last batch has it in that place.
+        self._list_path: Path | None = None
+
+    def __call__(self, batch: Any) -> BatchSize:
+        """Raises ValueError where the batch does not show its size beyond doubt."""
+        if batch is None:
+            return BatchSize(0, 0)
+        arrays: list[_Array] = []
+        lists: dict[Path, int] = {}
+        _walk(batch, (), arrays, lists)
+        samples = self._samples(batch, arrays, lists)
+        return BatchSize(samples, _tokens(arrays))
+
+    def _samples(self, batch: Any, arrays: list[_Array], lists: dict[Path, int]) -> int:
+        if self._list_path in lists:
+            return lists[self._list_path]
+        sizes = {array.shape[0] for array in arrays}
+        expected = self._expected
+        if expected is not None:
+            if expected in sizes:
+                return expected
+            if self._is_list_of_samples(sizes, lists, expected):
+                return expected
+            wide = [array.shape for array in arrays if len(array.shape) > 1]
+            if wide and min(sizes) > expected and all(shape[1] == expected for shape in wide):
+                raise ValueError(f"a batch of shape {wide[0]} may not be batch-first. {_FIX}")
+        if len(sizes) == 1:
+            return sizes.pop()
+        for key in _SAMPLE_KEYS:
+            if len(named := {array.shape[0] for array in arrays if array.key == key}) == 1:
+                return named.pop()
+        if expected is not None and len(short := {n for n in sizes if n < expected}) == 1:
+            return short.pop()
+        found = f"arrays of lengths {sorted(sizes)}" if sizes else "no array"
+        raise ValueError(f"a batch of type {type(batch).__name__} holds {found}. {_FIX}")
+
+    def _is_list_of_samples(self, sizes: set[int], lists: dict[Path, int], expected: int) -> bool:
+        # `[x, y]` is as long as a batch of two. Arrays that agree on a length speak against a
+        # list of samples there, so such a short list counts only if they disagree.
+        if expected <= 3 and len(sizes) == 1:
+            lists = {path: length for path, length in lists.items() if path}
+        self._list_path = next((path for path, n in lists.items() if n == expected), None)
+        return self._list_path is not None
+
+
+def _walk(value: Any, path: Path, arrays: list[_Array], lists: dict[Path, int]) -> None:
+    key = path[-1] if path else None
+    shape = getattr(value, "shape", None)
+    items: Any = ()
+    if isinstance(shape, tuple):
+        if shape:
+            arrays.append(_Array(key, tuple(shape), value))
+    elif isinstance(value, Mapping):
+        items = value.items()
+    elif isinstance(value, tuple) and hasattr(value, "_fields"):
+        items = zip(value._fields, value, strict=True)
+    elif isinstance(value, list | tuple):
+        if value and all(isinstance(item, str | bytes | int | float) for item in value):
+            arrays.append(_Array(key, (len(value),), None))
+        else:
+            if len({type(item) for item in value}) == 1:
+                lists[path] = len(value)
+            items = enumerate(value)
+    elif dataclasses.is_dataclass(value):
+        items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+    if len(path) < _DEEPEST:
+        for name, item in items:
+            _walk(item, (*path, name), arrays, lists)
+
+
+def _holds_ids(array: _Array) -> bool:
+    return str(getattr(array.value, "dtype", "")).endswith(("int64", "int32", "uint16"))
+
+
+def _tokens(arrays: list[_Array]) -> int | None:
+    """The token ids: the arrays named as such, or else a leading matrix of integers."""
+    for key in _TOKEN_KEYS:
+        if named := [array for array in arrays if array.key == key and _holds_ids(array)]:
+            return sum(math.prod(array.shape) for array in named)
+    if arrays and len(arrays[0].shape) == 2 and _holds_ids(arrays[0]):
+        return math.prod(arrays[0].shape)
+    return None
+
+
+def size_from(batch_size_fn: BatchSizeFn, batch: Any) -> BatchSize:
+    """The user's answer. If it has no tokens, they are looked for as usual."""
+    answer = batch_size_fn(batch)
+    if isinstance(answer, tuple):
+        samples, tokens = answer
+    else:
+        arrays: list[_Array] = []
+        _walk(batch, (), arrays, {})
+        samples, tokens = answer, _tokens(arrays)
+    size = BatchSize(operator.index(samples), None if tokens is None else operator.index(tokens))
+    if any(count is not None and count < 0 for count in size):
+        raise ValueError(f"batch_size_fn returned {answer!r}, and a size cannot be negative")
+    return size

@@ -1,0 +1,73 @@
+"""What an adapter supplies so that the recorder can see its device and its framework."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import Any, Protocol, SupportsFloat
+
+from steptally.counts import ParamCount
+
+
+class Clock(Protocol):
+    """Tells when a device reached points in its queue of work."""
+
+    #: True if `mark` has to wait for the device. The recorder then marks only the ends of steps
+    #: and of pauses, and reports no phases.
+    blocking: bool
+
+    def mark(self) -> Any:
+        """A point behind all the work queued so far."""
+
+    def elapsed(self, start: Any, end: Any) -> float | None:
+        """Seconds between two marks, or None until the device reaches `end`. Never blocks."""
+
+    def wait(self, mark: Any) -> None:
+        """Block until the device reaches `mark`."""
+
+
+class Probe(Protocol):
+    """Looks into one framework's model, optimizers and tensors."""
+
+    def changed(self, thorough: bool) -> bool:
+        """Whether the count may be out of date. Unless `thorough`, this is asked every step."""
+
+    def count(self, started: bool) -> ParamCount | None:
+        """The parameters; None if they cannot be known before a step has run."""
+
+    def fetch(self, scalar: Any) -> SupportsFloat | None:
+        """Start copying a scalar to the host. It is read once the next mark has been reached."""
+
+    def learning_rates(self) -> dict[str, SupportsFloat]:
+        """Each group's rate in the step that is ending, fetched."""
+
+    def gradient_norms(self) -> list[SupportsFloat]:
+        """Each optimizer's gradient norm in the step that is ending, fetched."""
+
+    def peak_memory(self) -> int | None:
+        """The most bytes in use so far."""
+
+
+class HostClock:
+    """For a CPU that finishes each piece of work before the call returns."""
+
+    blocking = False
+
+    def mark(self) -> float:
+        return time.perf_counter()
+
+    def elapsed(self, start: float, end: float) -> float:
+        return end - start
+
+    def wait(self, mark: float) -> None:
+        pass
+
+
+def process_peak_memory() -> int | None:
+    """The most resident memory that this process has held, in bytes."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -1,0 +1,88 @@
+"""Where finished rows go: into the measurements and the record, and on to the loggers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from steptally.callbacks.guard import Guard
+from steptally.callbacks.measurements import measurements_for
+from steptally.callbacks.options import Part
+from steptally.record import RecordWriter
+from steptally.rows import Note, Report, Row, Start, Step
+
+RECORD = "the run record"
+
+Logger = Callable[[Report], None]
+
+
+class Ledger:
+    """Each measurement, each logger and the record can fail alone, and the rest go on."""
+
+    def __init__(
+        self,
+        parts: Part,
+        guard: Guard,
+        record: RecordWriter | None = None,
+        loggers: Mapping[str, Logger] | None = None,
+    ) -> None:
+        self.parts = parts
+        self.guard = guard
+        self.record = record
+        self._measurements = measurements_for(parts)
+        self._loggers = dict(loggers or {})
+        self._steps = 0
+        self._unlogged: Step | None = None
+        self._notes_written = 0
+
+    def add(self, row: Row) -> None:
+        call = self.guard.call
+        for name, measurement in self._measurements.items():
+            call(name, measurement.add, row)
+        if isinstance(row, Step):
+            self._steps, self._unlogged = row.step, row
+        elif isinstance(row, Start):
+            self._steps = row.step
+        if self.record is not None:
+            for text in self.guard.notes[self._notes_written :]:
+                self._notes_written += 1
+                call(RECORD, self.record.write, Note(text))
+            call(RECORD, self.record.write, row)
+
+    def metrics(self, whole_run: bool) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for name, measurement in self._measurements.items():
+            metrics |= self.guard.call(name, measurement.metrics, whole_run) or {}
+        return metrics
+
+    def log(self) -> None:
+        """Send the steps since the last call to the loggers, if there are any."""
+        step, self._unlogged = self._unlogged, None
+        if step is None:
+            return
+        report = Report(step.step, step.axis, self.metrics(whole_run=False))
+        for name, measurement in self._measurements.items():
+            self.guard.call(name, measurement.next_window)
+        if report.metrics:
+            for name, logger in self._loggers.items():
+                self.guard.call(name, logger, report)
+
+    def flush(self) -> None:
+        if self.record is not None:
+            self.guard.call(RECORD, self.record.flush)
+
+    def close(self) -> None:
+        self.log()
+        self.flush()
+        if self.record is not None:
+            with contextlib.suppress(OSError):  # the flush has reported it
+                self.record.close()
+        self.record, self._loggers = None, {}
+
+    def summary(self) -> dict[str, Any]:
+        metrics = self.metrics(whole_run=True)
+        notes = []
+        for name, measurement in self._measurements.items():
+            notes += self.guard.call(name, measurement.notes) or []
+        return {"steps": self._steps, **metrics, "notes": [*self.guard.notes, *notes]}

@@ -1,0 +1,66 @@
+"""epoch, progress and eta."""
+
+from __future__ import annotations
+
+from steptally import names
+from steptally.callbacks.measurements.base import Ratio, known, ordinary_time
+from steptally.rows import End, Row, Span, Start, Step
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._step: Step | None = None
+        self._end: End | None = None
+        self._step_time = Ratio()
+        self._validation_time = Ratio()
+        self._trial_validation_time: float | None = None
+
+    def add(self, row: Row) -> None:
+        if isinstance(row, Step):
+            self._step = row
+            if (seconds := ordinary_time(row)) is not None:
+                self._step_time.add(seconds)
+        elif isinstance(row, Span) and row.pause and row.name == names.VALIDATION:
+            self._validation_time.add(row.time)
+        elif isinstance(row, Start):
+            self._trial_validation_time = row.validation_time
+        elif isinstance(row, End):
+            self._end = row
+
+    def metrics(self, whole_run: bool) -> dict[str, float]:
+        if (step := self._step) is None:
+            return {}
+        return known(
+            {names.EPOCH: step.epoch, names.PROGRESS: step.progress, names.ETA: self._eta(step)}
+        )
+
+    def _eta(self, step: Step) -> float | None:
+        if step.steps_left is None:
+            return None
+        if self._end is not None:
+            return 0.0 if self._end.completed else None
+        step_time = self._step_time.value(True)
+        if step_time is None or step.validations_left is None:
+            return None
+        eta = step.steps_left * step_time
+        if not step.validations_left:
+            return eta
+        validation_time = self._validation_time.value(True) or self._trial_validation_time
+        return None if validation_time is None else eta + step.validations_left * validation_time
+
+    def next_window(self) -> None:
+        pass
+
+    def notes(self) -> list[str]:
+        if (step := self._step) is None:
+            return []
+        notes = []
+        if step.epoch is None:
+            notes.append(
+                "epoch is absent: the data has no length. Pass dataset_size= or batches_per_epoch=."
+            )
+        if step.progress is None:
+            notes.append("progress and eta are absent: the run has no known end.")
+        elif self._end is None and self._eta(step) is None:
+            notes.append("eta is absent until the steps and validations to come can be timed.")
+        return notes

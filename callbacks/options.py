@@ -1,0 +1,83 @@
+"""The options that every adapter takes, checked as soon as they are given."""
+
+from __future__ import annotations
+
+import enum
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from steptally.budget import Budget
+from steptally.checks import whole_number
+from steptally.errors import ConfigError
+
+Out = str | os.PathLike[str] | bool | None
+Sync = Literal["deferred", "step"]
+BatchSizeFn = Callable[[Any], Any]
+
+
+class Part(enum.Flag):
+    """What to measure. Each stand-alone callback asks for one part, and `Tally` for all."""
+
+    WEIGHTS = enum.auto()
+    TIME = enum.auto()
+    THROUGHPUT = enum.auto()
+    PROGRESS = enum.auto()
+    TRAINING = enum.auto()
+    ALL = WEIGHTS | TIME | THROUGHPUT | PROGRESS | TRAINING
+
+
+@dataclass(frozen=True)
+class Options:
+    """docs/lightning.md says what each one means."""
+
+    budget: Budget | None = None
+    accumulate: int | None = None
+    dataset_size: int | None = None
+    batches_per_epoch: int | None = None
+    out: Out = None
+    loggers: tuple[Any, ...] = ()
+    log_every: int | None = None
+    sync: Sync = "deferred"
+    batch_size_fn: BatchSizeFn | None = None
+    gradient_norm: bool = False
+    verbose: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("accumulate", "dataset_size", "batches_per_epoch", "log_every"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, whole_number(name, value))
+        if self.dataset_size is not None and self.batches_per_epoch is not None:
+            raise ConfigError("dataset_size= and batches_per_epoch= are both given. Pass only one.")
+        if self.sync not in ("deferred", "step"):
+            raise ConfigError(f"sync={self.sync!r} is not a mode. Pass 'deferred' or 'step'.")
+        if self.batch_size_fn is not None and not callable(self.batch_size_fn):
+            raise ConfigError(
+                f"batch_size_fn={self.batch_size_fn!r} cannot be called. Pass a function that "
+                "takes a batch and returns its samples, or (samples, tokens)."
+            )
+        if not (self.out is None or isinstance(self.out, str | os.PathLike | bool)):
+            raise ConfigError(f"out={self.out!r} is not a folder. Pass a path, or False for none.")
+        if isinstance(self.out, str) and "://" in self.out:
+            raise ConfigError(f"out={self.out!r} is not a local folder. Pass a local path.")
+
+
+def merge(many: Sequence[Options]) -> Options:
+    """The options of several callbacks that share one run."""
+    budgets = [str(options.budget) for options in many if options.budget is not None]
+    if len(budgets) > 1:
+        raise ConfigError(f"A run has one budget, but got {' and '.join(budgets)}. Keep one.")
+    merged: dict[str, Any] = {}
+    for field in fields(Options):
+        given = [v for options in many if (v := getattr(options, field.name)) != field.default]
+        if field.name == "loggers":
+            merged["loggers"] = tuple({id(x): x for loggers in given for x in loggers}.values())
+        elif other := [value for value in given if value != given[0]]:
+            raise ConfigError(
+                f"The steptally callbacks of one run share their options, but got both "
+                f"{field.name}={given[0]!r} and {field.name}={other[0]!r}. Pass it once."
+            )
+        elif given:
+            merged[field.name] = given[0]
+    return Options(**merged)

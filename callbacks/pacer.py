@@ -1,0 +1,126 @@
+"""Counts steps against the budget. It sits outside the guard: a budget holds or it raises."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from steptally.budget import Budget, EpochShape, Finish, ceil_div
+from steptally.errors import ConfigError
+from steptally.position import BatchSize, Position
+
+
+class Standing(NamedTuple):
+    """Where a run stands after a step. None stands for unknown."""
+
+    step: int
+    epoch: float | None = None
+    progress: float | None = None
+    steps_left: int | None = None
+
+
+class Pacer:
+    """An adapter reports each batch to it, and stops the run once it is `finished`."""
+
+    def __init__(self, budget: Budget | None, replicas: int = 1) -> None:
+        self.budget = budget
+        self.replicas = replicas
+        self.position = Position()
+        self.shape = EpochShape()
+        self.finish: Finish | None = None
+        #: True if real batch sizes decide the end; `finish` is then a forecast at best.
+        self.counting_samples = False
+
+    def plan(
+        self, shapes: Sequence[EpochShape], *, regular: bool = True, limits: Sequence[Budget] = ()
+    ) -> None:
+        """Find the last step, from the shapes of this epoch and of those to come.
+
+        Call it again whenever they change. `regular=False` says that batches may not have the
+        sizes in the shape. `limits` are the framework's own, for a run without a budget.
+        """
+        self.shape = shape = shapes[0]
+        at = self.position
+        anchor = (0, 0) if shape.declared else (at.epoch, at.steps - at.epoch_steps)
+        if self.budget is None:
+            ends = [limit.finish(shapes, *anchor) for limit in limits]
+            known = [end for end in ends if end is not None]
+            self.finish = min(known, key=lambda end: end.step, default=None)
+            return
+        self.finish = self.budget.finish(shapes, *anchor)
+        # Ranks that each counted their own samples could stop on different steps, and hang.
+        self.counting_samples = (
+            self.budget.samples is not None
+            and self.replicas == 1
+            and at.samples is not None
+            and not (regular and shape.samples is not None and not shape.declared)
+        )
+        if self.finish is None and not self.counting_samples:
+            raise self._cannot_plan()
+
+    def _cannot_plan(self) -> ConfigError:
+        if self.budget is not None and self.budget.epochs is not None:
+            return ConfigError(
+                f"{self.budget} needs the length of the data, and this loader has none. "
+                "Pass dataset_size= or batches_per_epoch=."
+            )
+        why = "the samples so far are unknown"
+        if self.replicas > 1:
+            why = "several processes cannot count them without waiting for each other"
+        return ConfigError(
+            f"{self.budget} needs a loader with a fixed batch_size here, since {why}. "
+            "Give the loader a batch_size, or pass steps=."
+        )
+
+    def expect(self, size: BatchSize) -> None:
+        """Before a batch is trained on, make sure that the budget can count it."""
+        if self.counting_samples and size.samples is None:
+            if self.finish is None:
+                raise ConfigError(
+                    f"{self.budget} needs the size of each batch, and this one does not show it. "
+                    "Pass a batch_size_fn= that returns it, or use steps=."
+                )
+            self.counting_samples = False
+
+    def after(self, size: BatchSize, ends_step: bool, ends_epoch: bool) -> Position:
+        """The position behind the next batch."""
+        return self.position.after_batch(size, self.replicas, ends_step, ends_epoch)
+
+    def advance(self, size: BatchSize, *, ends_step: bool, ends_epoch: bool) -> None:
+        self.position = self.after(size, ends_step, ends_epoch)
+
+    def enter_epoch(self, epoch: int) -> None:
+        """Follow the loop to `epoch`, also where the last one ended sooner than planned."""
+        if epoch != self.position.epoch:
+            self.position = self.position.at_epoch(epoch)
+
+    @property
+    def finished(self) -> bool:
+        """Whether the budget is spent. Ask at the end of a step."""
+        return self.budget is not None and self.standing().steps_left == 0
+
+    def standing(self) -> Standing:
+        at, per_epoch = self.position, self.shape.steps
+        epoch = None
+        if per_epoch and self.shape.declared:
+            epoch = at.steps / per_epoch
+        elif per_epoch:
+            epoch = (at.epoch * per_epoch + at.epoch_steps) / per_epoch
+        if self.counting_samples and self.budget and self.budget.samples and at.samples:
+            missing = max(self.budget.samples - at.samples, 0)
+            left = ceil_div(missing * max(at.steps, 1), at.samples)
+            return Standing(at.steps, epoch, min(at.samples / self.budget.samples, 1.0), left)
+        if self.finish is None or self.counting_samples:
+            return Standing(at.steps, epoch)
+        left = max(self.finish.step - at.steps, 0)
+        return Standing(at.steps, epoch, at.steps / self.finish.step if left else 1.0, left)
+
+    def batches_in_epoch(self) -> int | None:
+        """How many batches the current epoch will have had when it, or the run, ends."""
+        at, shape = self.position, self.shape
+        if self.finish is None:
+            return shape.batches
+        to_finish = (self.finish.step - at.steps + at.epoch_steps) * shape.accumulate
+        if shape.batches is None or at.batch >= shape.batches:  # the data outlasts its length
+            return to_finish
+        return min(shape.batches, to_finish)

@@ -1,0 +1,90 @@
+"""The parameter table and the closing summary, as text."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+from steptally import names
+from steptally.counts import ParamCount
+from steptally.text import figure, printable, seconds
+
+Line = tuple[str, str, str]
+
+
+def _table(title: str, lines: list[Line]) -> str:
+    lines = [(printable(label), value, remark) for label, value, remark in lines]
+    left = max((len(line[0]) for line in lines), default=0)
+    right = max((len(line[1]) for line in lines), default=0)
+    body = (f"  {a:<{left}}  {b:>{right}}  {c}".rstrip() for a, b, c in lines)
+    return "\n".join([f"steptally: {title}", *body])
+
+
+def _share(part: float, whole: float) -> str:
+    if not whole:
+        return ""
+    return f"{'<0.1%':>6}" if 0 < part / whole < 0.001 else f"{part / whole:6.1%}"
+
+
+def parameter_table(count: ParamCount, title: str = "parameters") -> str:
+    sizes = [
+        ("trainable", count.trainable),
+        *((f"  {group}", size) for group, size in count.groups.items()),
+        ("frozen", count.frozen),
+        ("total", count.total),
+    ]
+    table = _table(title, [(label, f"{n:,}", _share(n, count.total)) for label, n in sizes])
+    if (shared := sum(count.groups.values()) - count.trainable) > 0:
+        table += f"\n  The groups overlap by {shared:,} parameters, which count once."
+    return table
+
+
+def summary_table(summary: Mapping[str, Any], record: str | None = None) -> str:
+    title = f"{summary['steps']:,} step{'' if summary['steps'] == 1 else 's'}"
+    if names.EPOCH in summary:
+        title += f", ending at epoch {round(summary[names.EPOCH], 3):g}"
+    lines: list[Line] = []
+    if names.TOTAL_WEIGHTS in summary:
+        lines.append(("trainable", f"{summary[names.TOTAL_WEIGHTS]:,}", "parameters"))
+    lines += _time_lines(summary)
+    for total, rate in (
+        (names.SAMPLES, names.SAMPLES_PER_SECOND),
+        (names.TOKENS, names.TOKENS_PER_SECOND),
+    ):
+        if total in summary:
+            per_second = f"{figure(summary[rate])} per second" if rate in summary else ""
+            lines.append((total, f"{summary[total]:,}", per_second))
+    if names.LOSS in summary:
+        lines.append(("loss", f"{summary[names.LOSS]:.4g}", "in the last step"))
+    if names.PEAK_MEMORY in summary:
+        lines.append(("peak memory", f"{figure(summary[names.PEAK_MEMORY] / 2**30)} GiB", ""))
+    text = [_table(title, lines)]
+    if record is not None:
+        text.append(f"  record: {printable(record)}")
+    for note in summary["notes"]:
+        text.append(
+            textwrap.fill(printable(note), 79, initial_indent="  note: ", subsequent_indent=" " * 8)
+        )
+    return "\n".join(text)
+
+
+def _time_lines(summary: Mapping[str, Any]) -> list[Line]:
+    lines: list[Line] = []
+    if (step_time := summary.get(names.STEP_TIME)) is not None:
+        lines.append(("step time", seconds(step_time), ""))
+        phases = {
+            name.removeprefix(names.PHASE_TIME): value
+            for name, value in summary.items()
+            if name.startswith(names.PHASE_TIME)
+        }
+        standard = [phase for phase in names.PHASES if phase in phases]
+        for phase in standard + [phase for phase in phases if phase not in standard]:
+            share = _share(phases[phase], step_time)
+            remark = share if phase in standard else f"{share}, within the above"
+            lines.append((f"  {phase}", seconds(phases[phase]), remark))
+    if names.WARMUP_TIME in summary:
+        lines.append(("warm-up step", seconds(summary[names.WARMUP_TIME]), ""))
+    if names.GOODPUT in summary:
+        lines.append(("goodput", f"{summary[names.GOODPUT]:.1%}", "of the wall time"))
+    return lines

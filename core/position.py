@@ -1,0 +1,77 @@
+"""How far a run has come, and the form in which a checkpoint keeps that."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+STATE_VERSION = 1
+
+
+def add_known(total: int | None, more: int | None, times: int = 1) -> int | None:
+    """A sum that stays unknown once any of its parts is."""
+    return None if total is None or more is None else total + more * times
+
+
+class BatchSize(NamedTuple):
+    """What one batch holds. None stands for unknown."""
+
+    samples: int | None = None
+    tokens: int | None = None
+
+
+class Position(NamedTuple):
+    """Finished work only: `epoch=1, batch=0` is the moment between the first two epochs."""
+
+    steps: int = 0
+    epoch: int = 0
+    batch: int = 0  #: within the epoch
+    epoch_steps: int = 0  #: within the epoch
+    samples: int | None = 0  #: over all ranks
+    tokens: int | None = 0
+
+    def after_batch(
+        self, size: BatchSize, replicas: int, ends_step: bool, ends_epoch: bool
+    ) -> Position:
+        after = Position(
+            self.steps + ends_step,
+            self.epoch,
+            self.batch + 1,
+            self.epoch_steps + ends_step,
+            add_known(self.samples, size.samples, replicas),
+            add_known(self.tokens, size.tokens, replicas),
+        )
+        return after.at_epoch(self.epoch + 1) if ends_epoch else after
+
+    def at_epoch(self, epoch: int) -> Position:
+        return self._replace(epoch=epoch, batch=0, epoch_steps=0)
+
+
+class SavedState(NamedTuple):
+    """All that a resumed run needs from the attempt before it."""
+
+    run: str
+    attempt: int
+    position: Position
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values only, so that `torch.load(weights_only=True)` accepts them."""
+        return {
+            "version": STATE_VERSION,
+            "run": self.run,
+            "attempt": self.attempt,
+            "position": self.position._asdict(),
+        }
+
+    @classmethod
+    def from_dict(cls, state: Mapping[str, Any]) -> SavedState:
+        if state["version"] != STATE_VERSION:
+            raise ValueError(
+                f"the state has version {state['version']!r}, and this release reads version "
+                f"{STATE_VERSION}; upgrade steptally"
+            )
+        run = state["run"]
+        # The id becomes a folder name, and a checkpoint may come from anywhere.
+        if not run.replace("-", "").isalnum():
+            raise ValueError(f"{run!r} is not a run id")
+        return cls(run, int(state["attempt"]), Position(**state["position"]))

@@ -1,0 +1,80 @@
+"""The finished facts of a run. Measurements read them, and the run record stores them.
+
+Times are seconds, and `start` and `end` count from the start of the attempt. None stands for
+unknown. docs/record.md describes each field.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from steptally.counts import ParamCount
+
+
+class Start(NamedTuple):
+    """The first row: the totals that an earlier attempt left, and what is known up front."""
+
+    step: int = 0
+    samples: int | None = 0
+    tokens: int | None = 0
+    replicas: int = 1  #: the data-parallel size
+    validation_time: float | None = None  #: of one validation, as far as a trial run can tell
+
+
+class Step(NamedTuple):
+    """One update of the weights on one rank."""
+
+    step: int  #: counted from 1 over the whole run
+    axis: int  #: the step's place on the loggers' x-axis
+    flags: tuple[str, ...] = ()  #: any flag keeps the step out of the averages of time
+    start: float | None = None
+    end: float | None = None
+    time: float | None = None  #: from start to end, less the pauses
+    phases: Mapping[str, float] | None = None
+    user_phases: Mapping[str, float] | None = None
+    batches: int = 1
+    samples: int | None = None
+    tokens: int | None = None
+    loss: float | None = None
+    learning_rates: Mapping[str, float] | None = None
+    gradient_norm: float | None = None
+    peak_memory: int | None = None
+    epoch: float | None = None
+    progress: float | None = None
+    steps_left: int | None = None
+    validations_left: int | None = None
+
+
+class Span(NamedTuple):
+    """One pause, or one of the user's phases."""
+
+    name: str
+    pause: bool
+    parent: str | None
+    start: float
+    end: float
+    time: float  #: from start to end, less the pauses inside it
+
+
+class Note(NamedTuple):
+    text: str
+
+
+class End(NamedTuple):
+    """The last row. A killed run has none."""
+
+    completed: bool  #: False after an exception
+    end: float | None = None
+    peak_memory: int | None = None
+
+
+Row = Start | Step | Span | ParamCount | Note | End
+
+
+class Report(NamedTuple):
+    """What the loggers get at one logging step, under bare canonical names."""
+
+    step: int
+    axis: int
+    metrics: Mapping[str, float]
