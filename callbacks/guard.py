@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from steptally.errors import warn
+from steptally.errors import ConfigError, warn
 
 T = TypeVar("T")
+
+FOLLOWING = "following the run"
 
 
 class Guard:
@@ -42,4 +44,16 @@ class Guard:
             return function(*args)
         except Exception as error:
             self.fail(part, error)
+            return None
+
+    def follow(self, budgeted: bool, function: Callable[..., T], *args: Any) -> T | None:
+        """Run a step of keeping count. A budget depends on it, so then its faults are raised."""
+        if FOLLOWING in self.failed:
+            return None
+        try:
+            return function(*args)
+        except Exception as error:
+            if budgeted or isinstance(error, ConfigError):
+                raise
+            self.fail(FOLLOWING, error)
             return None

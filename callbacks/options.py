@@ -12,7 +12,8 @@ from steptally.budget import Budget
 from steptally.checks import whole_number
 from steptally.errors import ConfigError
 
-Out = str | os.PathLike[str] | bool | None
+# bool comes first, or LightningCLI reads `out: false` as a folder of that name.
+Out = bool | str | os.PathLike[str] | None
 Sync = Literal["deferred", "step"]
 BatchSizeFn = Callable[[Any], Any]
 

@@ -45,7 +45,8 @@ class Pacer:
         if self.budget is None:
             ends = [limit.finish(shapes, *anchor) for limit in limits]
             known = [end for end in ends if end is not None]
-            self.finish = min(known, key=lambda end: end.step, default=None)
+            all_known = known and len(known) == len(ends)
+            self.finish = min(known, key=lambda end: end.step) if all_known else None
             return
         self.finish = self.budget.finish(shapes, *anchor)
         # Ranks that each counted their own samples could stop on different steps, and hang.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from steptally.adapters.lightning import private
 from steptally.adapters.lightning.patches import Patches
 from steptally.callbacks.pacer import Pacer
 
@@ -24,9 +25,10 @@ def show_true_end(bar: Any, patches: Patches, pacer: Pacer) -> None:
     patches.assign(bar, "__class__", type(plain.__name__, (plain,), members | names))
 
 
-def refresh_total(bar: Any, total: int | None) -> None:
+def refresh_total(trainer: Any, total: int | None) -> None:
     """The bars read their total when an epoch starts, which a run resumed within one skips."""
+    bar = trainer.progress_bar_callback
     if getattr(bar, "train_progress_bar_id", None) is not None:
         bar.progress.update(bar.train_progress_bar_id, total=total)
-    elif hasattr(type(bar), "train_progress_bar"):
-        bar.train_progress_bar.total = total
+    elif (tqdm_bar := private.open_tqdm_bar(trainer)) is not None:
+        tqdm_bar.total = total

@@ -105,22 +105,30 @@ class Course:
                 self._limits.give_back()
             return original()
         self.begun = True
+        states = self._guard.follow(budget is not None, private.loader_states, trainer)
+        private.load_data(trainer)  # the user's code, so outside the guard
+        self._guard.follow(budget is not None, self._begin, states)
+        if self.pacer.finished:
+            return self._guard.warn(
+                f"the run has already reached {budget}, so nothing was trained."
+            )
+        return original()
+
+    def _begin(self, loader_states: list[dict[str, Any]]) -> None:
+        trainer, budget = self._trainer, self._budget
         at = self.pacer.position = self.saved or self._position_from_loops()
         resumed = bool(at.steps or at.batch)
-        states = private.loader_states(trainer)
-        private.load_data(trainer)
         if not self._has_data():
-            if budget is not None:
-                raise ConfigError(
-                    f"{budget} cannot be reached, since the training loader has no batches. Check "
-                    "the dataset, and that drop_last=True does not discard its only batch."
-                )
-            return original()
+            if budget is None:
+                return
+            raise ConfigError(
+                f"{budget} cannot be reached, since the training loader has no batches. Check "
+                "the dataset, and that drop_last=True does not discard its only batch."
+            )
         self._plan()
+        if self.pacer.finished:
+            return
         if budget is not None:
-            if self.pacer.finished:
-                self._guard.warn(f"the run has already reached {budget}, so nothing was trained.")
-                return None
             self._limits.check()
             self._limits.enforce()
             self._warn_of_unshuffled_head()
@@ -129,8 +137,7 @@ class Course:
             private.move_loops(trainer, at, axis)
             self._keep_counters = at.batch > 0
             if resumed:
-                samplers.resume_data(trainer, at, states)
-        return original()
+                samplers.resume_data(trainer, at, loader_states)
 
     def _position_from_loops(self) -> Position:
         """For a run that began without us. Its samples were not counted."""
@@ -166,8 +173,7 @@ class Course:
     def _refresh_bar(self) -> None:
         self._bar_total = self.pacer.batches_in_epoch()
         if self._budget is not None:
-            bar_callback = self._trainer.progress_bar_callback
-            self._guard.call(_BAR, bar.refresh_total, bar_callback, self._bar_total)
+            self._guard.call(_BAR, bar.refresh_total, self._trainer, self._bar_total)
 
     def start_epoch(self) -> None:
         self.pacer.enter_epoch(self._trainer.current_epoch)

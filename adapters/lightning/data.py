@@ -25,6 +25,7 @@ def data_parallel(trainer: Trainer) -> tuple[int, int]:
 
 
 def length_of(data: Any) -> int | None:
+    """Ask sparingly: some samplers shuffle to find their length, and so move the RNG."""
     try:
         return len(data)
     except (TypeError, NotImplementedError):
@@ -33,7 +34,8 @@ def length_of(data: Any) -> int | None:
 
 def _batching(loader: Any) -> Any:
     """Whatever holds the loader's `sampler`, `batch_size` and `drop_last`."""
-    return getattr(loader, "batch_sampler", None) or loader if length_of(loader) else loader
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    return loader if batch_sampler is None else batch_sampler
 
 
 def sampler_of(loader: Any) -> Any:
@@ -52,7 +54,7 @@ def is_unshuffled(loader: Any) -> bool:
     sampler = sampler_of(loader)
     if isinstance(sampler, DistributedSampler):
         return not getattr(sampler, "shuffle", True)
-    return isinstance(sampler, SequentialSampler) or isinstance(loader, list | tuple)
+    return isinstance(sampler, SequentialSampler)
 
 
 def accumulation(trainer: Trainer, options: Options) -> int:
@@ -69,7 +71,7 @@ def epoch_shapes(trainer: Trainer, options: Options, epoch: int) -> list[EpochSh
     limit = trainer.num_training_batches
     batches = None if limit == float("inf") else int(limit)
     stated = _stated_batches(loaders, options, batch_size, replicas)
-    lengths = [length_of(loader) for loader in loaders]
+    lengths = [] if stated is None else [length_of(loader) for loader in loaders]
     declared = stated is not None and None in lengths and (batches is None or stated < batches)
     if declared:
         batches = stated
@@ -80,7 +82,8 @@ def epoch_shapes(trainer: Trainer, options: Options, epoch: int) -> list[EpochSh
             f"has {batches}. Remove {option}=, or shorten the epoch with limit_train_batches."
         )
     samples = None
-    if batch_size is not None and batches is not None:
+    in_samples = options.budget is not None and options.budget.samples is not None
+    if in_samples and batch_size is not None and batches is not None:
         share = length_of(sampler_of(loaders[0]))
         total = options.dataset_size if share is None else share * replicas
         if total is not None:
@@ -113,7 +116,7 @@ class LoaderBatches:
     def __init__(self, trainer: Trainer) -> None:
         self._nesting = trainer.train_dataloader
         self._readers = {
-            id(loader): BatchReader(_full_batch(loader))
+            id(loader): BatchReader(_full_batch(trainer, loader))
             for loader in private.train_loaders(trainer)
         }
 
@@ -142,6 +145,8 @@ class LoaderBatches:
             yield from self._pair(nesting[key], batch[key])
 
 
-def _full_batch(loader: Any) -> int | None:
+def _full_batch(trainer: Trainer, loader: Any) -> int | None:
     size = batch_size_of(loader)
-    return None if size is None else min(size, length_of(sampler_of(loader)) or size)
+    if size is not None and trainer.num_training_batches == 1:  # the data may not fill a batch
+        return min(size, length_of(sampler_of(loader)) or size)
+    return size

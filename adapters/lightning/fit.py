@@ -16,7 +16,7 @@ from steptally.adapters.lightning.meter import Meter, ValidationTrial
 from steptally.adapters.lightning.outputs import Outputs
 from steptally.adapters.lightning.patches import Patches
 from steptally.callbacks.batches import size_from
-from steptally.callbacks.guard import Guard
+from steptally.callbacks.guard import FOLLOWING, Guard
 from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Options, Part
 from steptally.position import BatchSize, SavedState
@@ -34,12 +34,17 @@ class Fit:
     """Joins the course, which may raise, to the meter, which may not."""
 
     def __init__(
-        self, trainer: Trainer, options: Options, parts: Part, in_charge: Callable[[], bool]
+        self,
+        trainer: Trainer,
+        options: Options,
+        parts: Part,
+        guard: Guard,
+        in_charge: Callable[[], bool],
     ) -> None:
         self._trainer = trainer
         self._options = options
         self._parts = parts
-        self._guard = Guard()
+        self._guard = guard
         self._patches = Patches()
         self._measuring = not switched_off()
         if not self._measuring:
@@ -57,6 +62,10 @@ class Fit:
         self._size: BatchSize | None = None  #: of the batch that is being trained on
         self._fetched: int | None = None
         self._updates = 0
+
+    def tell(self, event: Callable[..., Any], *args: Any) -> Any:
+        """Call one of the methods below. A run that we only measure survives its failing."""
+        return self._guard.follow(self._options.budget is not None, event, self, *args)
 
     def restore(self, state: dict[str, Any] | None, epoch: int) -> None:
         saved = None
@@ -191,12 +200,14 @@ class Fit:
             self._close_meter(completed)
         finally:
             self._patches.undo()
-        if completed and self._ledger is not None:
+        if completed and self._ledger and not self._guard.failed & {FOLLOWING, _MEASURING}:
             self._guard.call("printing", self._outputs.print_summary, self._ledger)
 
     def summary(self) -> dict[str, Any]:
         if self._meter is not None:
             self._guard.call(_MEASURING, self._meter.recorder.collect)
+        if FOLLOWING in self._guard.failed:
+            return {"notes": list(self._guard.notes)}
         if self._ledger is None or _MEASURING in self._guard.failed:
             return {"steps": self._course.pacer.position.steps, "notes": list(self._guard.notes)}
         return self._ledger.summary()

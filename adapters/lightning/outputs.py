@@ -21,6 +21,9 @@ from steptally.record import RecordWriter, new_run_id
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
+#: Not "steptally": the log folder may be the script's own, where that name could be imported.
+_RUNS = "steptally-runs"
+
 
 class Outputs:
     def __init__(self, trainer: Trainer, options: Options, guard: Guard) -> None:
@@ -59,7 +62,7 @@ class Outputs:
             "budget": self._options.budget and str(self._options.budget),
         }
         return RecordWriter(
-            Path(self._log_dir, "steptally", self.run) if out is None else out,
+            Path(self._log_dir, _RUNS, self.run) if out is None else out,
             self.run,
             attempt=self.attempt,
             rank=trainer.global_rank,
@@ -96,7 +99,7 @@ class Outputs:
     def show(self, metrics: Mapping[str, float]) -> None:
         """In float64, where `self.log` would round a parameter count to float32."""
         values = torch.tensor(list(metrics.values()), dtype=torch.float64, device="cpu")
-        shown = self._trainer.callback_metrics
+        shown = private.callback_metrics(self._trainer)
         for name, value in zip(metrics, values.unbind(), strict=True):
             shown[names.PREFIX + name] = value
 

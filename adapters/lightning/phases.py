@@ -22,13 +22,21 @@ if TYPE_CHECKING:
 
 
 def watch_pauses(trainer: Trainer, patches: Patches, recorder: Recorder) -> None:
+    inside: set[str] = set()
+
     def paused(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with recorder.pause(name):
+        if name in inside:  # one save passes through several of the methods below
             return original(*args, **kwargs)
+        inside.add(name)
+        try:
+            with recorder.pause(name):
+                return original(*args, **kwargs)
+        finally:
+            inside.discard(name)
 
     private.wrap(trainer, patches, "validation", partial(paused, names.VALIDATION))
     patches.wrap(trainer, "save_checkpoint", partial(paused, names.CHECKPOINT))
-    patches.wrap(trainer.strategy, "remove_checkpoint", partial(paused, names.CHECKPOINT))
+    private.wrap_checkpoint_callbacks(trainer, patches, partial(paused, names.CHECKPOINT))
 
 
 class Phases:

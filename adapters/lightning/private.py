@@ -42,6 +42,14 @@ def wrap(trainer: Trainer, patches: Patches, method: str, around: Around) -> Non
     patches.wrap(owner, name, around)
 
 
+def wrap_checkpoint_callbacks(trainer: Trainer, patches: Patches, around: Around) -> None:
+    # Besides the Trainer's own save, these hold the loggers' uploads and a subclass's extra files.
+    for callback in trainer.checkpoint_callbacks:
+        for name in ("_save_checkpoint", "_remove_checkpoint"):
+            if hasattr(callback, name):
+                patches.wrap(callback, name, around)
+
+
 def set_limits(trainer: Trainer, patches: Patches, **limits: int | None) -> None:
     # The Trainer's own max_ and min_ properties are read-only views of these.
     for name, value in limits.items():
@@ -52,6 +60,11 @@ def set_limits(trainer: Trainer, patches: Patches, **limits: int | None) -> None
 def logger_axis(trainer: Trainer) -> int:
     # The x-axis of `self.log`. `global_step` runs ahead of it, once for each optimizer.
     return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def callback_metrics(trainer: Trainer) -> dict[str, Any]:
+    # The public property first computes the user's own metrics, which can take a collective.
+    return trainer._logger_connector._callback_metrics
 
 
 def is_accumulating(trainer: Trainer) -> bool:

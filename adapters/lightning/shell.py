@@ -7,7 +7,7 @@ import copy
 import functools
 import operator
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from steptally.adapters.lightning import patches, private
 from steptally.adapters.lightning.base import Callback
 from steptally.adapters.lightning.fit import Fit
+from steptally.callbacks.guard import Guard
 from steptally.callbacks.options import Options, Part, merge
 
 if TYPE_CHECKING:
@@ -34,9 +35,10 @@ class Shell(Callback):
         self.options = options
         self._fit: Fit | None = None
         self._led: Fit | None = None
+        self._shells: list[Shell] = []
         self._summary: dict[str, Any] = {"steps": 0, "notes": ["no fit has run in this process."]}
         # A finished fit leaves its state for a later `save_checkpoint`, or `fit`, of that Trainer.
-        self._left: tuple[weakref.ref[Trainer], int, dict[str, Any] | None] | None = None
+        self._left: tuple[weakref.ref[Trainer], int, dict[str, Any]] | None = None
         if options.budget is not None:
             patches.hide_unset_epochs_warning()
 
@@ -64,20 +66,13 @@ class Shell(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options and the last results, and no tie to a running fit."""
-        return {**vars(self), "_fit": None, "_led": None, "_left": None}
-
-    def _join(self, fit: Fit | None) -> None:
-        if fit is None and self._fit is not None:
-            self._summary = self._fit.summary()
-        self._fit = fit
+        return {**vars(self), "_fit": None, "_led": None, "_shells": [], "_left": None}
 
     def _state_left_in(self, trainer: Trainer) -> dict[str, Any] | None:
         if self._left is None:
             return None
-        left_in, batches, state = self._left
-        return (
-            state if left_in() is trainer and batches == private.loop_position(trainer)[2] else None
-        )
+        left_in, global_step, state = self._left
+        return state if left_in() is trainer and global_step == trainer.global_step else None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -88,56 +83,55 @@ class Shell(Callback):
         if shells[0] is not self:
             return
         patches.show_unset_epochs_warning()
-        fit = self._led = Fit(
-            trainer,
-            merge([shell.options for shell in shells]),
-            functools.reduce(operator.or_, (shell.part for shell in shells)),
-            in_charge=lambda: self in private.callbacks(trainer),
-        )
+        options, guard = merge([shell.options for shell in shells]), Guard()
+        parts = functools.reduce(operator.or_, (shell.part for shell in shells))
+
+        def in_charge() -> bool:
+            return self in private.callbacks(trainer)
+
+        budgeted = options.budget is not None
+        self._led = guard.follow(budgeted, Fit, trainer, options, parts, guard, in_charge)
         self._shells = shells
         for shell in shells:
-            shell._join(fit)  # noqa: SLF001
+            shell._fit, shell._summary = self._led, {"notes": guard.notes}  # noqa: SLF001
         if (state := self._state_left_in(trainer)) is not None:
-            fit.restore(state, trainer.current_epoch)
+            self._tell(Fit.restore, state, trainer.current_epoch)
+
+    def _tell(self, event: Callable[..., Any], *args: Any) -> Any:
+        return None if self._led is None else self._led.tell(event, *args)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if self._led is not None:
-            self._led.restore(checkpoint.get(STATE_KEY), checkpoint.get("epoch", 0))
+        self._tell(Fit.restore, checkpoint.get(STATE_KEY), checkpoint.get("epoch", 0))
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        state = self._state_left_in(trainer) if self._led is None else self._led.state()
+        state = self._state_left_in(trainer) if self._led is None else self._tell(Fit.state)
         if state is not None:
             checkpoint.setdefault(STATE_KEY, state)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._led is not None:
-            self._led.start()
+        self._tell(Fit.start)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._led is not None:
-            self._led.start_epoch()
+        self._tell(Fit.start_epoch)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if self._led is not None:
-            self._led.start_batch(batch)
+        self._tell(Fit.start_batch, batch)
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        if self._led is not None:
-            self._led.before_update(optimizer)
+        self._tell(Fit.before_update, optimizer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._led is not None:
-            self._led.end_batch(outputs, batch)
+        self._tell(Fit.end_batch, outputs, batch)
 
     def on_validation_batch_end(
         self,
@@ -148,20 +142,17 @@ class Shell(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._led is not None and trainer.sanity_checking:
-            self._led.sanity_batch_done()
+        if trainer.sanity_checking:
+            self._tell(Fit.sanity_batch_done)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._led is not None:
-            self._led.before_monitors()
+        self._tell(Fit.before_monitors)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._led is not None:
-            self._led.end_epoch()
+        self._tell(Fit.end_epoch)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._led is not None:
-            self._led.end_training()
+        self._tell(Fit.end_training)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close(trainer, completed=True)
@@ -175,7 +166,9 @@ class Shell(Callback):
         fit, self._led = self._led, None
         if fit is None:
             return
-        self._left = (weakref.ref(trainer), private.loop_position(trainer)[2], fit.state())
+        if (state := fit.tell(Fit.state)) is not None:
+            self._left = (weakref.ref(trainer), trainer.global_step, state)
         fit.close(completed)
-        for shell in vars(self).pop("_shells"):
-            shell._join(None)  # noqa: SLF001
+        for shell in self._shells:
+            shell._fit, shell._summary = None, fit.summary()  # noqa: SLF001
+        self._shells = []

@@ -110,7 +110,7 @@ class TorchProbe:
 
     def fetch(self, scalar: Any) -> SupportsFloat | None:
         if not isinstance(scalar, torch.Tensor):
-            return float(scalar) if isinstance(scalar, SupportsFloat) else None
+            return float(scalar) if hasattr(scalar, "__float__") else None
         if scalar.numel() != 1 or _is_distributed(scalar):
             return None
         if scalar.is_cpu:
