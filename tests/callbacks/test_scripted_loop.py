@@ -1,0 +1,263 @@
+"""The recorder and the pacer under a hand-written loop, as a JAX or torch adapter drives them."""
+
+import math
+import threading
+import tracemalloc
+import warnings
+
+import pytest
+from pytest import approx
+
+from steptally import ParamCount, TallyWarning
+from steptally.budget import Budget, EpochShape
+from steptally.callbacks.guard import Guard
+from steptally.callbacks.ledger import Ledger
+from steptally.callbacks.options import Part
+from steptally.callbacks.pacer import Pacer
+from steptally.callbacks.recorder import Recorder
+from steptally.loggers import connect
+from steptally.position import BatchSize
+from steptally.record import KINDS, RecordWriter
+from steptally.rows import Start
+from support.devices import AsyncDevice, LateScalar
+from support.readers import Logged, record_rows
+
+
+class ScriptedProbe:
+    def __init__(self, device):
+        self.device = device
+
+    def changed(self, thorough):
+        return False
+
+    def count(self, started):
+        return ParamCount(9, 2, {"dense": 9})
+
+    def fetch(self, scalar):
+        return LateScalar(self.device, scalar)
+
+    def learning_rates(self):
+        return {"dense": 0.1}
+
+    def gradient_norms(self):
+        return []
+
+    def peak_memory(self):
+        return None
+
+
+class Loop:
+    """Ten batches an epoch, of 8 samples and 80 tokens each."""
+
+    def __init__(self, epochs=1.2, accumulate=1, device=None, record=None, loggers=(), **options):
+        self.device = device or AsyncDevice()
+        self.accumulate = accumulate
+        self.pacer = Pacer(Budget.of(epochs, None, None))
+        self.pacer.plan([EpochShape(10, accumulate)])
+        self.ledger = Ledger(Part.ALL, Guard(), record, connect(loggers, print))
+        self.recorder = Recorder(self.ledger, self.device, ScriptedProbe(self.device), **options)
+        self.recorder.start(Start())
+
+    def batch(self, load=0.0, compute=1.0, loss=1.0):
+        size, batch = BatchSize(8, 80), self.pacer.position.batch + 1
+        self.device.host_work(load)
+        self.recorder.lap("data")
+        self.device.launch(compute)
+        self.recorder.lap("compute")
+        self.recorder.batch(size, loss)
+        ends_step = batch % self.accumulate == 0 or batch == 10
+        self.pacer.advance(size, ends_step=ends_step, ends_epoch=batch == 10)
+        if ends_step:
+            self.recorder.end_step(self.pacer.standing())
+
+    def run(self, **work):
+        while not self.pacer.finished:
+            self.batch(**work)
+        self.waits_before_close = self.device.waits
+        self.recorder.close()
+        return self.ledger.summary()
+
+
+def test_deferred_mode_reports_device_time_and_never_waits():
+    loop = Loop()
+    summary = loop.run(load=0.1, compute=1.0)
+    assert loop.waits_before_close == 0
+    assert summary["steps"] == 12
+    assert summary["step_time"] == approx(1.0)
+    assert summary["warmup_time"] == approx(1.1)
+    assert summary["time/data"] == 0  # the loading was hidden behind queued work
+    assert summary["total_weights"] == 9
+
+
+def test_data_is_the_time_for_which_the_device_waited():
+    summary = Loop().run(load=1.5, compute=1.0)
+    assert summary["step_time"] == approx(1.5)
+    assert (summary["time/data"], summary["time/compute"]) == approx((0.5, 1.0))
+
+
+def test_both_sync_modes_agree_on_a_device_bound_loop():
+    waiting = Loop(sync="step")
+    assert waiting.run()["step_time"] == Loop().run()["step_time"] == 1.0
+    assert waiting.waits_before_close == 12
+
+
+def test_late_metrics_keep_their_own_step_and_are_means_since_the_last():
+    logged = Logged()
+    loop = Loop(loggers=[logged], log_every=5)
+    for step in range(12):
+        loop.batch(compute=1 + step, loss=step)
+    assert logged.calls == []
+    loop.recorder.close()
+    assert logged.series("loss") == {4: 2.0, 9: 7.0, 11: 10.5}
+    assert logged.series("step_time") == {4: 3.5, 9: 8.0, 11: 11.5}
+    assert logged.series("time/compute") == logged.series("step_time")
+    assert logged.series("warmup_time") == {4: 1.0}
+    assert logged.series("samples_per_second") == approx({4: 32 / 14, 9: 1, 11: 16 / 23})
+
+
+def test_a_rate_counts_every_accumulated_batch():
+    loop = Loop(accumulate=4)
+    for _ in range(8):
+        loop.batch(compute=0.25)
+    loop.recorder.close()
+    summary = loop.ledger.summary()
+    assert (summary["samples_per_second"], summary["tokens_per_second"]) == (32, 320)
+
+
+def test_a_pause_is_outside_the_step_but_work_queued_before_it_is_not():
+    loop = Loop()
+    for _ in range(3):
+        loop.batch()
+    with loop.recorder.pause("validation"):
+        loop.device.launch(6)
+        loop.recorder.lap("compute")
+        with loop.recorder.pause("checkpoint"):
+            loop.device.launch(2)
+    summary = loop.run()
+    assert summary["step_time"] == 1.0
+    assert summary["goodput"] == approx(11 / 20)
+
+
+def test_user_phases_nest_lie_over_the_others_and_leave_out_pauses():
+    loop = Loop()
+    loop.batch()
+    with loop.recorder.phase("encode"):
+        loop.device.launch(2)
+        with loop.recorder.phase("data"):
+            loop.device.launch(3)
+        with loop.recorder.pause("plot"):
+            loop.device.launch(50)
+    loop.recorder.lap("compute")
+    loop.batch()
+    loop.batch()
+    loop.recorder.close()
+    summary = loop.ledger.summary()
+    assert (summary["time/encode"], summary["time/user_data"]) == (2.5, 1.5)
+    assert (summary["time/compute"], summary["time/data"], summary["step_time"]) == (3.5, 0, 3.5)
+
+
+def test_a_pause_in_another_thread_does_not_stop_the_clock():
+    loop = Loop()
+    loop.batch()
+
+    def upload():
+        with loop.recorder.pause("upload"):
+            loop.device.launch(11)
+
+    thread = threading.Thread(target=upload)
+    thread.start()
+    thread.join()
+    summary = loop.run()
+    assert summary["step_time"] == 2.0
+    assert "outside the training thread" in summary["notes"][0]
+
+
+def test_a_device_that_must_be_waited_for_has_step_times_and_no_phases():
+    class Waited(AsyncDevice):
+        blocking = True
+
+        def mark(self):
+            self.wait(super().mark())
+            return self.host
+
+    loop = Loop(device=Waited())
+    loop.device.waits = 0
+    loop.recorder._probe.fetch = float
+    summary = loop.run(load=0.5)
+    assert loop.waits_before_close == 12
+    assert summary["step_time"] == 1.5
+    assert not [name for name in summary if name.startswith("time/")]
+    assert "time/<phase> is absent" in summary["notes"][0]
+
+
+def test_one_step_has_a_warmup_time_and_no_averages():
+    summary = Loop(epochs=0.1).run()
+    assert summary["warmup_time"] == 1.0
+    assert not {"step_time", "samples_per_second", "goodput"} & summary.keys()
+    assert "step_time is absent" in summary["notes"][0]
+
+
+def test_replaying_the_record_gives_the_same_summary(tmp_path):
+    loop = Loop(record=RecordWriter(tmp_path, "run"))
+    loop.batch(loss=math.nan)
+    with loop.recorder.pause("validation"):
+        loop.device.launch(3)
+    summary = loop.run(load=1.25)
+    header, *rows = record_rows(tmp_path)
+    assert (header["format"], header["rank"]) == (1, 0)
+    assert [row["loss"] for row in rows if row["kind"] == "step"][:2] == ["nan", 1.0]
+
+    replay = Ledger(Part.ALL, Guard())
+    types = {kind: row_type for row_type, kind in KINDS.items()}
+    for row in rows:
+        row.pop("thread", None)
+        if "loss" in row:
+            row["loss"] = float(row["loss"])
+        if row["kind"] == "span":
+            row.setdefault("parent", None)
+        replay.add(types[row.pop("kind")](**row))
+    assert replay.summary() == summary
+
+
+def test_a_failing_clock_costs_the_times_and_nothing_else():
+    loop = Loop()
+    loop.device.mark = lambda: 1 / 0
+    loop.recorder._probe.fetch = float
+    with pytest.warns(TallyWarning, match="timing failed") as caught:
+        summary = loop.run()
+    assert len(caught) == 1
+    assert "step_time" not in summary
+    assert (summary["steps"], summary["samples"], summary["loss"]) == (12, 96, 1.0)
+
+
+def test_a_fault_does_not_raise_where_warnings_are_errors(capsys):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert Loop(loggers=[lambda metrics, step: 1 / 0]).run()["steps"] == 12
+    assert "ZeroDivisionError" in capsys.readouterr().err
+
+
+def test_closing_after_an_exception_does_not_wait_for_a_stuck_device(monkeypatch):
+    monkeypatch.setattr("steptally.callbacks.recorder._PATIENCE_SECONDS", 0.05)
+    loop = Loop()
+    loop.batch()
+    loop.batch()
+    loop.recorder.close(completed=False)
+    summary = loop.ledger.summary()
+    assert loop.device.waits == 0
+    assert (summary["steps"], summary["samples"]) == (2, 16)
+    assert not {"warmup_time", "loss", "eta"} & summary.keys()
+
+
+def test_memory_does_not_grow_with_the_steps(tmp_path):
+    loop = Loop(epochs=1000, record=RecordWriter(tmp_path, "run"))
+    sizes = []
+    tracemalloc.start()
+    for _ in range(2):
+        for _ in range(2000):
+            loop.batch(load=2)
+        loop.ledger.flush()
+        sizes.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    loop.recorder.close()
+    assert sizes[1] - sizes[0] < 8 * 2000  # less than one pointer a step

@@ -1,0 +1,34 @@
+import types
+
+import pytest
+from hypothesis import settings
+
+from steptally import TallyWarning
+from support.devices import VirtualTime
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("STEPTALLY", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def no_unexpected_warning(recwarn):
+    """A measuring fault is only a warning, so it would pass unseen. Expect it with pytest.warns."""
+    yield
+    assert [str(w.message) for w in recwarn if w.category is TallyWarning] == []
+
+
+@pytest.fixture
+def virtual_time(monkeypatch):
+    """The CPU's clock moves only when the test says so, which makes every time exact."""
+    time = VirtualTime()
+    monkeypatch.setattr("steptally.callbacks.device.time", types.SimpleNamespace(perf_counter=time))
+    monkeypatch.setattr(
+        "steptally.adapters.lightning.meter.time", types.SimpleNamespace(perf_counter=time)
+    )
+    return time

@@ -1,0 +1,46 @@
+"""Each source folder imports only the layers below it."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT
+
+MAY_IMPORT = {
+    "core": set(),
+    "callbacks": {"callbacks"},
+    "loggers": {"loggers"},
+}
+UPPER_LAYERS = {"callbacks", "loggers", "analysis", "adapters"}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*str(node.module).split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_a_lower_layer_imports_no_framework_and_nothing_above_it(layer):
+    found = [(path, name) for path in (ROOT / layer).rglob("*.py") for name in imports(path)]
+    assert found
+    for path, name in found:
+        if name[0] == "steptally":
+            assert UPPER_LAYERS.intersection(name[1:2]) <= MAY_IMPORT[layer], (path, name)
+        else:
+            assert name[0] in sys.stdlib_module_names, (path, name)
+
+
+def test_importing_steptally_and_its_idle_entry_point_loads_no_framework():
+    code = """
+import sys, steptally, steptally.callbacks.recorder, steptally.loggers
+from steptally.adapters.autostart import lightning_callbacks
+assert lightning_callbacks() == []
+list(steptally.EpochSampler(4, rank=1, world_size=2))
+print(sorted({"torch", "lightning", "pytorch_lightning", "jax", "numpy"} & sys.modules.keys()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
