@@ -111,7 +111,9 @@ class Pacer:
             missing = max(self.budget.samples - at.samples, 0)
             left = ceil_div(missing * max(at.steps, 1), at.samples)
             return Standing(at.steps, epoch, min(at.samples / self.budget.samples, 1.0), left)
-        if self.finish is None or self.counting_samples:
+        # Without a budget, the framework's limit may have been raised since the plan was made.
+        overrun = self.budget is None and self.finish is not None and at.steps > self.finish.step
+        if self.finish is None or self.counting_samples or overrun:
             return Standing(at.steps, epoch)
         left = max(self.finish.step - at.steps, 0)
         return Standing(at.steps, epoch, at.steps / self.finish.step if left else 1.0, left)

@@ -225,6 +225,17 @@ def test_without_a_budget_progress_follows_the_trainers_limit():
     assert "no known end" in str(tally.summary()["notes"])
 
 
+def test_progress_is_absent_once_the_run_outlasts_a_raised_limit():
+    class Extending(Net):
+        def on_train_start(self):
+            self.trainer.fit_loop.max_epochs = 3
+
+    logged = Logged()
+    trainer(Tally(loggers=logged, log_every=5), max_epochs=1).fit(Extending(), loader(10))
+    assert list(logged.series("epoch")) == [4, 9, 14]
+    assert list(logged.series("progress")) == [4]
+
+
 def test_a_logger_given_only_to_us_is_written_and_closed():
     trainer(Tally(steps=3, loggers=[TensorBoardLogger("tb")])).fit(Net(), loader())
     assert tensorboard_scalars("tb")["tally/samples"] == {2: 6}
