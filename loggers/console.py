@@ -1,10 +1,18 @@
-"""The progress line."""
+"""The progress line, and how text reaches the console."""
 
 from __future__ import annotations
+
+import sys
 
 from steptally import names
 from steptally.rows import Report
 from steptally.text import figure, seconds
+
+
+def write_lines(text: str) -> None:
+    """In one write, unlike `print`: in a notebook, a Rich bar recurses on an unfinished line."""
+    sys.stdout.write(f"{text}\n")
+    sys.stdout.flush()
 
 
 def progress_line(report: Report) -> str:

@@ -16,6 +16,7 @@ from steptally.callbacks.ledger import RECORD, Ledger, Logger
 from steptally.callbacks.options import Options
 from steptally.callbacks.tables import parameter_table, summary_table
 from steptally.counts import ParamCount
+from steptally.loggers.console import write_lines
 from steptally.record import RecordWriter, new_run_id
 
 if TYPE_CHECKING:
@@ -115,13 +116,13 @@ class Outputs:
 
     def print_summary(self, ledger: Ledger) -> None:
         if self._options.verbose and self._trainer.is_global_zero:
-            print(summary_table(ledger.summary(), self._folder), flush=True)
+            write_lines(summary_table(ledger.summary(), self._folder))
 
     def _say(self, text: str) -> None:
         if not self._trainer.is_global_zero:
             return
         tqdm_bar = private.open_tqdm_bar(self._trainer)
         if tqdm_bar is None:  # a Rich bar redirects standard output by itself
-            print(text, flush=True)
+            write_lines(text)
         else:
             tqdm_bar.write(text)

@@ -2,6 +2,7 @@ import json
 import math
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -251,6 +252,13 @@ def test_the_table_the_progress_lines_and_the_summary_print(capsys, bar):
     assert re.findall(line, out) == ["2", "4"]
     assert re.search(r"steptally: 4 steps.*step time.*goodput.*record: ", out, re.DOTALL)
     assert bar or (out.isascii() and "\x1b" not in out)
+
+
+def test_only_whole_lines_are_written_as_a_rich_bar_in_a_notebook_needs(monkeypatch):
+    writes = []
+    monkeypatch.setattr("sys.stdout", SimpleNamespace(write=writes.append, flush=lambda: None))
+    trainer(Tally(steps=2, loggers="console")).fit(Net(), loader())
+    assert [text[-1] for text in writes] == ["\n"] * 3
 
 
 def test_verbose_false_prints_nothing(capsys):
