@@ -9,13 +9,18 @@ from steptally.errors import ConfigError, warn
 
 T = TypeVar("T")
 
+# The parts that both the recorder and an adapter can switch off.
+TIMING = "timing"
+COUNTING = "counting parameters"
+
 FOLLOWING = "following the run"
 
 
 class Guard:
     """Keeps a run's notes. Each part of the measuring has a name, and fails at most once."""
 
-    def __init__(self) -> None:
+    def __init__(self, budgeted: bool = False) -> None:
+        self._fatal = (Exception if budgeted else ConfigError,)
         self.notes: list[str] = []
         self.failed: set[str] = set()
 
@@ -36,24 +41,24 @@ class Guard:
                 f"{type(error).__name__}: {error}"
             )
 
-    def call(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
+    def call(
+        self,
+        part: str,
+        function: Callable[..., T],
+        *args: Any,
+        raises: tuple[type[Exception], ...] = (),
+    ) -> T | None:
         """The function's result, or None if this part fails now or has failed before."""
         if part in self.failed:
             return None
         try:
             return function(*args)
+        except raises:
+            raise
         except Exception as error:
             self.fail(part, error)
             return None
 
-    def follow(self, budgeted: bool, function: Callable[..., T], *args: Any) -> T | None:
-        """Run a step of keeping count. A budget depends on it, so then its faults are raised."""
-        if FOLLOWING in self.failed:
-            return None
-        try:
-            return function(*args)
-        except Exception as error:
-            if budgeted or isinstance(error, ConfigError):
-                raise
-            self.fail(FOLLOWING, error)
-            return None
+    def follow(self, function: Callable[..., T], *args: Any) -> T | None:
+        """Run a step of keeping count. Where a budget depends on it, its faults are raised."""
+        return self.call(FOLLOWING, function, *args, raises=self._fatal)

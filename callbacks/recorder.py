@@ -14,6 +14,7 @@ from typing import Any, SupportsFloat
 
 from steptally import names
 from steptally.callbacks.device import Clock, Probe
+from steptally.callbacks.guard import COUNTING, TIMING
 from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Part, Sync
 from steptally.callbacks.pacer import Standing
@@ -22,8 +23,6 @@ from steptally.counts import ParamCount
 from steptally.position import BatchSize, add_known
 from steptally.rows import End, Start, Step
 
-_TIMING = "timing"
-_COUNTING = "counting parameters"
 _SCALARS = "reading the loss and the optimizers"
 #: After an exception the device may never finish, as when another rank has died.
 _PATIENCE_SECONDS = 2.0
@@ -90,7 +89,7 @@ class Recorder:
         if (count := self._recount(started=False)) is not None:
             self.ledger.add(count)
         if self._clock is not None:
-            self._timeline = self._guard.call(_TIMING, Timeline, self._clock)
+            self._timeline = self._guard.call(TIMING, Timeline, self._clock)
             if self._clock.blocking and Part.TIME in self.ledger.parts:
                 self._guard.note(
                     "time/<phase> is absent: this device is timed by waiting for it after each "
@@ -103,7 +102,7 @@ class Recorder:
             try:  # spelled out, because this runs ten times a step
                 self._timeline.lap(phase)
             except Exception as error:
-                self._guard.fail(_TIMING, error)
+                self._guard.fail(TIMING, error)
                 self._timeline = None
 
     def phase(self, name: str) -> contextlib.AbstractContextManager[None]:
@@ -120,7 +119,7 @@ class Recorder:
         if self._owner != (os.getpid(), threading.get_ident()):
             self._guard.note(f"{name!r} is not timed where it runs outside the training thread.")
         elif self._timeline is not None:
-            span = self._guard.call(_TIMING, self._timeline.open, str(name), pause)
+            span = self._guard.call(TIMING, self._timeline.open, str(name), pause)
             if pause:  # it may be long, and the run may be killed in it
                 self.collect()
                 self.ledger.flush()
@@ -128,7 +127,7 @@ class Recorder:
             yield
         finally:
             if span is not None and self._timeline is not None:
-                self._guard.call(_TIMING, self._timeline.close, span)
+                self._guard.call(TIMING, self._timeline.close, span)
 
     def batch(self, size: BatchSize, loss: Any = None, loss_scale: float = 1.0) -> None:
         """A batch has been trained on. Its loss, still on the device, is `loss * loss_scale`."""
@@ -161,7 +160,7 @@ class Recorder:
             "validations_left": validations_left,
         }
         thorough = draft.log or self._look_closely
-        if self._counting and (self._first or call(_COUNTING, probe.changed, thorough)):
+        if self._counting and (self._first or call(COUNTING, probe.changed, thorough)):
             draft.count = self._recount(started=True)
         if self._training:
             draft.rates = call(_SCALARS, probe.learning_rates)
@@ -170,13 +169,13 @@ class Recorder:
                 draft.known["peak_memory"] = call("reading memory", probe.peak_memory)
         self._axis, self._first, self._look_closely = axis, False, False
         if self._timeline is not None:
-            draft.laps = call(_TIMING, self._timeline.cut, self._wait)
+            draft.laps = call(TIMING, self._timeline.cut, self._wait)
         self._pending.append(draft)
         self.collect()
 
     def _recount(self, started: bool) -> ParamCount | None:
         """The count, if it is news."""
-        count = self._guard.call(_COUNTING, self._probe.count, started) if self._counting else None
+        count = self._guard.call(COUNTING, self._probe.count, started) if self._counting else None
         if count is None or count == self._count:
             return None
         self._count = count
@@ -189,7 +188,7 @@ class Recorder:
         while self._pending:
             draft = self._pending[0]
             reading = self._read(draft.laps, wait)
-            if reading is None and draft.laps is not None and _TIMING not in self._guard.failed:
+            if reading is None and draft.laps is not None and TIMING not in self._guard.failed:
                 return
             self._finish(self._pending.popleft(), reading)
 
@@ -197,9 +196,9 @@ class Recorder:
         if laps is None or self._timeline is None:
             return None
         if wait:
-            self._guard.call(_TIMING, self._timeline.clock.wait, laps[-1][0])
-        reading = self._guard.call(_TIMING, self._timeline.read, laps)
-        if _TIMING in self._guard.failed:
+            self._guard.call(TIMING, self._timeline.clock.wait, laps[-1][0])
+        reading = self._guard.call(TIMING, self._timeline.read, laps)
+        if TIMING in self._guard.failed:
             self._timeline = None
         for span in reading.spans if reading else ():
             self.ledger.add(span)
@@ -225,7 +224,7 @@ class Recorder:
     def close(self, completed: bool = True) -> None:
         """Finish every step, log what is left, and close the record."""
         call = self._guard.call
-        tail = call(_TIMING, self._timeline.cut, completed) if self._timeline else None
+        tail = call(TIMING, self._timeline.cut, completed) if self._timeline else None
         self.collect()
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while self._pending and time.monotonic() < deadline:
@@ -240,7 +239,7 @@ class Recorder:
         self._timeline = None
         memory = call("reading memory", self._probe.peak_memory) if self._training else None
         # An exception can leave the model in the middle of a step, with layers toggled off.
-        if completed and self._counting and call(_COUNTING, self._probe.changed, True):
+        if completed and self._counting and call(COUNTING, self._probe.changed, True):
             count = self._recount(started=True)
             if count is not None:
                 self.ledger.add(count)

@@ -28,7 +28,4 @@ def virtual_time(monkeypatch):
     """The CPU's clock moves only when the test says so, which makes every time exact."""
     time = VirtualTime()
     monkeypatch.setattr("steptally.callbacks.device.time", types.SimpleNamespace(perf_counter=time))
-    monkeypatch.setattr(
-        "steptally.adapters.lightning.meter.time", types.SimpleNamespace(perf_counter=time)
-    )
     return time

@@ -105,9 +105,9 @@ class Course:
                 self._limits.give_back()
             return original()
         self.begun = True
-        states = self._guard.follow(budget is not None, private.loader_states, trainer)
+        states = self._guard.follow(private.loader_states, trainer)
         private.load_data(trainer)  # the user's code, so outside the guard
-        self._guard.follow(budget is not None, self._begin, states)
+        self._guard.follow(self._begin, states)
         if self.pacer.finished:
             return self._guard.warn(
                 f"the run has already reached {budget}, so nothing was trained."

@@ -65,7 +65,7 @@ class Fit:
 
     def tell(self, event: Callable[..., Any], *args: Any) -> Any:
         """Call one of the methods below. A run that we only measure survives its failing."""
-        return self._guard.follow(self._options.budget is not None, event, self, *args)
+        return self._guard.follow(event, self, *args)
 
     def restore(self, state: dict[str, Any] | None, epoch: int) -> None:
         saved = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +15,7 @@ from steptally.adapters.lightning.phases import Phases, watch_pauses
 from steptally.adapters.torch.clocks import clock_for
 from steptally.adapters.torch.probe import TorchProbe
 from steptally.callbacks.device import Clock
-from steptally.callbacks.guard import Guard
+from steptally.callbacks.guard import COUNTING, TIMING, Guard
 from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Options, Part
 from steptally.callbacks.pacer import Standing
@@ -39,15 +38,16 @@ class ValidationTrial:
     """Times the sanity check's last batch, so that `eta` has a figure before any validation."""
 
     def __init__(self) -> None:
-        self._last: float | None = None
+        self._last_mark: Any = None
         self._batch_time: float | None = None
 
     def tick(self, trainer: Trainer) -> None:
         clock = clock_for(training_device(trainer))
-        clock.wait(clock.mark())
-        now = time.perf_counter()
-        self._batch_time = None if self._last is None else now - self._last
-        self._last = now
+        mark = clock.mark()
+        clock.wait(mark)
+        if self._last_mark is not None:
+            self._batch_time = clock.elapsed(self._last_mark, mark)
+        self._last_mark = mark
 
     def validation_time(self, trainer: Trainer) -> float | None:
         batches = sum(trainer.num_val_batches)
@@ -78,7 +78,7 @@ class Meter:
         self._probe = TorchProbe(trainer.lightning_module, lambda: trainer.optimizers, device)
         clock: Clock | None = None
         if parts & ~Part.WEIGHTS:
-            clock = guard.call("timing", clock_for, device)
+            clock = guard.call(TIMING, clock_for, device)
         # Under manual optimization the loggers' x-axis counts batches, not steps.
         axis_per_step = 1 if self._automatic else options.accumulate or 1
         log_every = options.log_every and options.log_every * axis_per_step
@@ -100,7 +100,7 @@ class Meter:
             if Part.TIME in self.ledger.parts:
                 self._phases = Phases(trainer, self._patches, recorder)
         except Exception as error:
-            self._guard.fail("timing", error)
+            self._guard.fail(TIMING, error)
         recorder.start(start, private.logger_axis(trainer))
 
     def start_batch(self) -> None:
@@ -112,7 +112,7 @@ class Meter:
         if self._rates:
             call("reading learning rates", self._probe.read_rates, optimizer)
         if self._takes_turns:
-            call("counting parameters", self._probe.watch_flags, optimizer)
+            call(COUNTING, self._probe.watch_flags, optimizer)
         if self._gradient_norm:
             scaler = getattr(self._trainer.precision_plugin, "scaler", None)
             call("gradient_norm", self._probe.read_gradients, optimizer, scaler)

@@ -83,14 +83,14 @@ class Shell(Callback):
         if shells[0] is not self:
             return
         patches.show_unset_epochs_warning()
-        options, guard = merge([shell.options for shell in shells]), Guard()
+        options = merge([shell.options for shell in shells])
+        guard = Guard(budgeted=options.budget is not None)
         parts = functools.reduce(operator.or_, (shell.part for shell in shells))
 
         def in_charge() -> bool:
             return self in private.callbacks(trainer)
 
-        budgeted = options.budget is not None
-        self._led = guard.follow(budgeted, Fit, trainer, options, parts, guard, in_charge)
+        self._led = guard.follow(Fit, trainer, options, parts, guard, in_charge)
         self._shells = shells
         for shell in shells:
             shell._fit, shell._summary = self._led, {"notes": guard.notes}  # noqa: SLF001
