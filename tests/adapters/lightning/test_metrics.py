@@ -82,6 +82,16 @@ def test_loggers_get_our_metrics_on_the_axis_of_self_log(base, options):
         assert scalars["tally/total_weights"] == dict.fromkeys(axis, 49)
 
 
+@pytest.mark.parametrize(
+    ("accumulate", "every", "axis"), [(2, 50, [49, 54]), (3, 20, [19, 39, 54]), (7, 50, [49, 54])]
+)
+def test_any_accumulation_goes_with_any_log_interval(accumulate, every, axis):
+    logged = Logged()
+    options = {"accumulate_grad_batches": accumulate, "log_every_n_steps": every}
+    trainer(Tally(steps=55, loggers=logged), **options).fit(Net(), loader(84))
+    assert logged.series("samples") == {x: 2 * accumulate * (x + 1) for x in axis}
+
+
 def test_manual_accumulation_logs_on_the_batch_axis():
     default, own = Logged(), Logged()
     for options in ({"loggers": default}, {"loggers": own, "log_every": 3}):
@@ -118,6 +128,19 @@ def test_early_stopping_monitors_our_metric():
     model, stopper = Net(), EarlyStopping("tally/samples", mode="max", stopping_threshold=15)
     trainer(stopper, Tally(epochs=9)).fit(model, loader(10))
     assert model.updates == 10
+
+
+def test_a_plateau_scheduler_monitors_our_metric():
+    class Plateau(Net):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            self.plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, mode="max")
+            schedule = {"scheduler": self.plateau, "monitor": "tally/samples"}
+            return {"optimizer": optimizer, "lr_scheduler": schedule}
+
+    model = Plateau()
+    trainer(Tally(), max_epochs=2).fit(model, loader(10))
+    assert model.plateau.best == 20
 
 
 def test_loss_is_the_mean_of_the_batches_whatever_the_accumulation():
