@@ -1,7 +1,7 @@
 """Fine-tune Stable Diffusion with Lightning, and let steptally keep the numbers.
 
-With no flags, it trains small models of the real classes on handwritten digits, on a CPU and
-with no download. docs/example.md has the details.
+With no flags, it trains small models of the real classes on handwritten digits, with no
+download. docs/example.md has the details.
 """
 
 from __future__ import annotations
