@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from steptally.adapters.lightning import private
-from steptally.adapters.lightning.patches import Patches
+from steptally.adapters.patches import Patches
 from steptally.callbacks.pacer import Pacer
 
 

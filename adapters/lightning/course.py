@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from steptally.adapters.lightning import bar, data, private, samplers
 from steptally.adapters.lightning.limits import Limits
-from steptally.adapters.lightning.patches import Patches
+from steptally.adapters.patches import Patches
 from steptally.budget import ceil_div
 from steptally.callbacks import loaders
 from steptally.callbacks.guard import Guard

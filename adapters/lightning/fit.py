@@ -14,7 +14,7 @@ from steptally.adapters.lightning.course import Course
 from steptally.adapters.lightning.data import LoaderBatches
 from steptally.adapters.lightning.meter import Meter, ValidationTrial
 from steptally.adapters.lightning.outputs import TrainerOutputs
-from steptally.adapters.lightning.patches import Patches
+from steptally.adapters.patches import Patches
 from steptally.adapters.torch.graphs import watch_compiler
 from steptally.callbacks.batches import SIZES, size_from
 from steptally.callbacks.guard import FOLLOWING, MEASURING, Guard

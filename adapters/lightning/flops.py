@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from steptally.adapters.lightning import private
-from steptally.adapters.lightning.patches import Patches
+from steptally.adapters.patches import Patches
 from steptally.adapters.torch.flops import BatchFlops
 from steptally.adapters.torch.hardware import TorchHardware
 from steptally.callbacks.flop_meter import FlopMeter

@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from steptally.adapters.lightning import private
-from steptally.adapters.lightning.patches import Patches
+from steptally.adapters.patches import Patches
 from steptally.budget import Budget
 from steptally.callbacks.pacer import Pacer
 from steptally.errors import ConfigError

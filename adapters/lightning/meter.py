@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from steptally.adapters.lightning import private
 from steptally.adapters.lightning.flops import TrainerFlops
 from steptally.adapters.lightning.outputs import TrainerOutputs
-from steptally.adapters.lightning.patches import Patches
 from steptally.adapters.lightning.phases import Phases, watch_pauses
+from steptally.adapters.patches import Patches
 from steptally.adapters.torch.clocks import clock_for
 from steptally.adapters.torch.probe import TorchProbe
 from steptally.adapters.torch.profilers import profiler_for

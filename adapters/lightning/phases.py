@@ -14,7 +14,7 @@ import torch
 
 from steptally import names
 from steptally.adapters.lightning import private
-from steptally.adapters.lightning.patches import Patches
+from steptally.adapters.patches import Patches
 from steptally.callbacks.recorder import Recorder
 
 if TYPE_CHECKING:

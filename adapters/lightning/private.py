@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from steptally.adapters.lightning.patches import Around, Patches
+from steptally.adapters.patches import Around, Patches
 from steptally.position import Position
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from steptally.adapters.lightning import data, private
-from steptally.adapters.lightning.patches import Patches
+from steptally.adapters.patches import Patches
 from steptally.callbacks.loaders import length_of, sampler_of, set_epoch, skip_batches
 from steptally.errors import ConfigError, warn
 from steptally.position import Position

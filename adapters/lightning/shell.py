@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import Optimizer
 
-from steptally.adapters.lightning import patches, private
+from steptally.adapters.lightning import notices, private
 from steptally.adapters.lightning.base import Callback
 from steptally.adapters.lightning.fit import Fit
 from steptally.callbacks.guard import Guard
@@ -40,7 +40,7 @@ class Shell(Callback):
         # A finished fit leaves its state for a later `save_checkpoint`, or `fit`, of that Trainer.
         self._left: tuple[weakref.ref[Trainer], int, dict[str, Any]] | None = None
         if options.budget is not None:
-            patches.hide_unset_epochs_warning()
+            notices.hide_unset_epochs_warning()
 
     def summary(self) -> dict[str, Any]:
         """The canonical metrics of the current or latest fit, with `steps` and `notes`.
@@ -82,7 +82,7 @@ class Shell(Callback):
         ]
         if shells[0] is not self:
             return
-        patches.show_unset_epochs_warning()
+        notices.show_unset_epochs_warning()
         options = merge([shell.options for shell in shells])
         guard = Guard(budgeted=options.budget is not None)
         parts = functools.reduce(operator.or_, (shell.part for shell in shells))

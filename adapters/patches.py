@@ -1,10 +1,9 @@
-"""Changes to the user's objects that last for one fit."""
+"""Changes to the user's objects that last for one run."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -50,17 +49,3 @@ class Patches:
     def undo(self) -> None:
         self._undo.close()
         self._assigned.clear()
-
-
-_UNSET_EPOCHS = "`max_epochs` was not set"
-
-
-def hide_unset_epochs_warning() -> None:
-    """Lightning announces 1000 epochs before any hook runs, which a budget makes untrue."""
-    warnings.filterwarnings("ignore", message=_UNSET_EPOCHS)
-
-
-def show_unset_epochs_warning() -> None:
-    for entry in list(warnings.filters):
-        if entry[0] == "ignore" and getattr(entry[1], "pattern", None) == _UNSET_EPOCHS:
-            warnings.filters.remove(entry)  # type: ignore[attr-defined]
