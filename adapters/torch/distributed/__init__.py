@@ -1,0 +1,13 @@
+"""A torch job of many processes: its other ranks, and how a model is spread over them.
+
+Nothing here makes a collective, so any one rank may ask alone.
+"""
+
+from steptally.adapters.torch.distributed.layout import (
+    data_parallel_size,
+    is_sharded,
+    steps_together,
+)
+from steptally.adapters.torch.distributed.store import peers
+
+__all__ = ["data_parallel_size", "is_sharded", "peers", "steps_together"]

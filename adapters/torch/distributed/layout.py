@@ -1,0 +1,45 @@
+"""How a model is spread over the ranks, read from the wrappers and tensors anywhere inside it."""
+
+from __future__ import annotations
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from steptally.adapters.torch.distributed import private
+from steptally.adapters.torch.distributed.store import world_size
+
+
+def data_parallel_size(model: torch.nn.Module) -> int:
+    """How many ranks see different data. Those that split one layer between them count once."""
+    # The largest, since experts are sharded over fewer ranks than the layers around them.
+    if sizes := _wrapper_sizes(model):
+        return max(sizes)
+    return world_size() // max(_mesh_sizes(model), default=1)
+
+
+def steps_together(model: torch.nn.Module) -> bool:
+    """Whether its forward or backward has collectives, so that no rank can take a step alone."""
+    return bool(_wrapper_sizes(model)) or is_sharded(model)
+
+
+def is_sharded(model: torch.nn.Module) -> bool:
+    """Whether a rank holds only a part of the gradients, so that their norm needs a collective."""
+    return any(map(private.shards_gradients, model.modules())) or any(
+        private.is_flat(param) or private.is_partitioned(param) or private.is_dtensor(param)
+        for param in model.parameters()
+    )
+
+
+def _wrapper_sizes(model: torch.nn.Module) -> list[int]:
+    sizes = []
+    for module in model.modules():
+        if isinstance(module, DistributedDataParallel):
+            sizes.append(module.process_group.size())
+        else:
+            sizes += private.data_parallel_sizes(module)
+    return sizes
+
+
+def _mesh_sizes(model: torch.nn.Module) -> list[int]:
+    tensors = [param for param in model.parameters() if private.is_dtensor(param)]
+    return [private.mesh_size(tensor) for tensor in tensors]

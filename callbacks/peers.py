@@ -1,0 +1,109 @@
+"""What the processes of one job settle between them, without a collective.
+
+A collective hangs when one rank does not make it. A key-value store lets each rank go on alone.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import time
+from typing import Protocol
+
+from steptally.callbacks.guard import Guard
+from steptally.record import new_run_id
+
+#: How long `agree` waits for the other ranks.
+PATIENCE_SECONDS = 30.0
+_FIRST_POLL_SECONDS = 0.001
+_LAST_POLL_SECONDS = 0.2
+
+REACHING = "reaching the other processes"
+
+Numbers = tuple[int | None, ...]
+
+
+class Board(Protocol):
+    """A key-value store that all ranks of a job see. A key is written once."""
+
+    def claim(self, key: str, value: str) -> str:
+        """Write the value unless the key has one, and return the one that stands."""
+
+    def read(self, key: str) -> str | None:
+        """The key's value if it has one by now. It never waits for a writer."""
+
+
+class Peers:
+    """No method raises. Where the board is absent or fails, a rank answers for itself.
+
+    A rank's n-th call on a topic pairs with the n-th of each other rank.
+    """
+
+    def __init__(self, board: Board | None, rank: int, size: int, guard: Guard) -> None:
+        self.rank = rank
+        self.size = size
+        self._board = board if size > 1 else None
+        self._guard = guard
+        # torchrun keeps its store when it restarts the workers, or changes their number.
+        self._prefix = f"steptally/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{size}"
+
+    def run_id(self) -> str:
+        """One id for all ranks."""
+        return self.first("run", new_run_id())
+
+    def first(self, topic: str, mine: str) -> str:
+        """The value of the rank that came first. It does not wait."""
+        if self._board is None:
+            return mine
+        standing = self._guard.call(REACHING, self._first, self._board, topic, mine)
+        return mine if standing is None else standing
+
+    def agree(self, topic: str, mine: Numbers) -> list[Numbers]:
+        """The numbers of the ranks that posted theirs in time, in order of rank.
+
+        Every rank gets the same list, also one that came too late to be in it.
+        """
+        if self._board is None:
+            return [mine]
+        heard = self._guard.call(REACHING, self._agree, self._board, topic, mine) or [mine]
+        if len(heard) < self.size and REACHING not in self._guard.failed:
+            self._guard.warn(
+                f"only {len(heard)} of {self.size} processes told their {topic} within "
+                f"{PATIENCE_SECONDS:g} s, so the run goes by those. Give every process the same "
+                "budget, and start them together."
+            )
+        return heard
+
+    def _post(self, board: Board, topic: str, mine: Numbers = ()) -> str:
+        """Take this rank's next free place under the topic, and return that call's key.
+
+        The board keeps the count, and not this process. So the count begins again with a new
+        store, and goes on where a new process group has the old one's.
+        """
+        entry = json.dumps([os.urandom(8).hex(), mine])
+        calls = (f"{self._prefix}/{topic}/{number}" for number in itertools.count())
+        return next(call for call in calls if board.claim(f"{call}/{self.rank}", entry) == entry)
+
+    def _first(self, board: Board, topic: str, mine: str) -> str:
+        # As JSON, because a store may take an empty value for no value.
+        return str(json.loads(board.claim(f"{self._post(board, topic)}/first", json.dumps(mine))))
+
+    def _agree(self, board: Board, topic: str, mine: Numbers) -> list[Numbers]:
+        call = self._post(board, topic, mine)
+        deadline, pause = time.monotonic() + PATIENCE_SECONDS, _FIRST_POLL_SECONDS
+        entries: dict[int, str] = {}
+        while (decision := board.read(f"{call}/decision")) is None:
+            late = time.monotonic() >= deadline
+            # Until then only rank 0 gathers, or the store's work would be the square of the ranks.
+            if late or self.rank == 0:
+                for rank in range(self.size):
+                    if rank not in entries and (entry := board.read(f"{call}/{rank}")):
+                        entries[rank] = entry
+            if late or len(entries) == self.size:
+                heard = [json.loads(entries[rank])[1] for rank in sorted(entries)]
+                decision = board.claim(f"{call}/decision", json.dumps(heard))
+                break
+            time.sleep(pause)
+            pause = min(2 * pause, _LAST_POLL_SECONDS)
+        return [tuple(numbers) for numbers in json.loads(decision)]

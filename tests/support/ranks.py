@@ -1,0 +1,119 @@
+"""Runs a module on several CPU processes that talk over loopback, and collects what each saw.
+
+In a test: `job = launch("support.my_scenarios", 2, folder)`, then `job.results[rank]`. The module
+runs as a script, joins with `init_process_group("gloo")` or through its framework, and hands back
+JSON with `report(...)`.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from support import ROOT
+
+LOOPBACK = "127.0.0.1"
+
+
+class Job(NamedTuple):
+    """Each list has an entry for each rank."""
+
+    folder: Path
+    results: list  #: None for a rank that reported nothing
+    codes: list
+    printed: list
+    errors: list
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def rendezvous():
+    """Hosts the job's store, as torchrun's agent does, and yields the variables that lead to it.
+
+    A store that rank 0 opened for itself would listen on every interface.
+    """
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server((LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    store = TCPStore(
+        LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    yield {
+        "MASTER_ADDR": LOOPBACK,
+        "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+
+
+def launch(module, size, folder, *args, env=None, timeout=300, check=True):
+    """Runs `python -m module *args` in `folder`, once for each rank, with torchrun's variables.
+
+    With `check`, a rank that fails ends the others and fails the test, as does a TallyWarning that
+    the module did not catch. Without it, the ranks must end by themselves.
+    """
+    folder = Path(folder)
+    with rendezvous() as address, contextlib.ExitStack() as cleanup:
+        shared = {**os.environ, **address, "PYTHONPATH": str(ROOT / "tests")}
+        shared |= {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size), "OMP_NUM_THREADS": "1"}
+        processes = []
+        for rank in range(size):
+            own = {"RANK": str(rank), "LOCAL_RANK": str(rank), "GROUP_RANK": "0"}
+            process = subprocess.Popen(
+                [sys.executable, "-m", module, *map(str, args)],
+                env={**shared, **own, **(env or {})},
+                cwd=folder,
+                stdout=cleanup.enter_context((folder / f"rank{rank}.out").open("w")),
+                stderr=cleanup.enter_context((folder / f"rank{rank}.err").open("w")),
+                start_new_session=True,
+            )
+            cleanup.callback(_end, process)
+            processes.append(process)
+        codes = _wait(processes, timeout, check)
+    printed, errors, reports = (
+        [_text(folder / f"rank{rank}.{kind}") for rank in range(size)]
+        for kind in ("out", "err", "json")
+    )
+    told = "\n".join(f"--- rank {rank}\n{text[-4000:]}" for rank, text in enumerate(errors))
+    if check:
+        assert codes == [0] * size, f"exit codes {codes} (None: still running)\n{told}"
+        assert not [line for text in errors for line in text.splitlines() if "TallyWarning" in line]
+    assert None not in codes, f"the job hung: exit codes {codes}\n{told}"
+    return Job(folder, [json.loads(text or "null") for text in reports], codes, printed, errors)
+
+
+def _wait(processes, timeout, until_failure):
+    deadline = time.monotonic() + timeout
+    while True:
+        codes = [process.poll() for process in processes]
+        if None not in codes or (until_failure and any(codes)) or time.monotonic() > deadline:
+            return codes
+        time.sleep(0.05)
+
+
+def _end(process):
+    """With the workers that it has started."""
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _text(path):
+    return path.read_text() if path.exists() else ""
+
+
+def report(results):
+    """In a rank: hand these back to the test."""
+    Path(f"rank{os.environ['RANK']}.json").write_text(json.dumps(results))
