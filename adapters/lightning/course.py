@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from steptally.adapters.lightning import bar, data, private, samplers
 from steptally.adapters.lightning.limits import Limits
+from steptally.adapters.lightning.ranks import CommonEpoch
 from steptally.adapters.patches import Patches
 from steptally.budget import ceil_div
 from steptally.callbacks import loaders
 from steptally.callbacks.guard import Guard
 from steptally.callbacks.options import Options
 from steptally.callbacks.pacer import Pacer
+from steptally.callbacks.peers import Peers
 from steptally.callbacks.validations import ValidationSchedule
 from steptally.errors import ConfigError
 from steptally.position import BatchSize, Position
@@ -32,6 +34,7 @@ class Course:
         options: Options,
         patches: Patches,
         guard: Guard,
+        peers: Peers,
         in_charge: Callable[[], bool],
     ) -> None:
         self._trainer = trainer
@@ -43,6 +46,7 @@ class Course:
         self._budget = None if private.argument(trainer, "fast_dev_run") else options.budget
         self.pacer = Pacer(self._budget, data.data_parallel(trainer)[1])
         self._limits = Limits(trainer, patches, self.pacer)
+        self._common = CommonEpoch(trainer, peers, self._budget)
         self.saved: Position | None = None  #: from a checkpoint, or from this Trainer's last fit
         self.begun = False
         self._keep_counters = False
@@ -93,11 +97,32 @@ class Course:
     def _plan(self) -> None:
         trainer, options = self._trainer, self._options
         self.pacer.plan(
-            data.epoch_shapes(trainer, options, self.pacer.position.epoch),
+            self._common.shapes(data.epoch_shapes(trainer, options, self.pacer.position.epoch)),
             regular=options.batch_size_fn is None
             and not private.argument(trainer, "reload_dataloaders_every_n_epochs"),
             limits=self._limits.as_budgets(),
         )
+        self._common.check(self.pacer)
+        self._check_carrying()
+
+    def _check_carrying(self) -> None:
+        """DeepSpeed accumulates on into the next epoch, while Lightning counts from its start."""
+        pacer, shape = self.pacer, self.pacer.shape
+        if not (self._automatic and self._trainer.strategy.handles_gradient_accumulation):
+            return
+        if shape.batches is None or shape.batches % shape.accumulate == 0:
+            return
+        whole = shape.batches - shape.batches % shape.accumulate
+        if data.ends_within(pacer, whole):
+            return
+        problem = (
+            f"this strategy carries the last of an epoch's {shape.batches} batches into the next, "
+            f"so Lightning's steps and its updates drift apart. Make an epoch a multiple of "
+            f"accumulate_grad_batches={shape.accumulate}, as with limit_train_batches."
+        )
+        if self._budget is not None:
+            raise ConfigError(f"{self._budget} cannot be kept: {problem}")
+        self._guard.warn(f"steps follows Lightning's count, and {problem}")
 
     def _train(self, original: Callable[[], None]) -> None:
         trainer, budget = self._trainer, self._budget

@@ -14,6 +14,7 @@ from steptally.adapters.lightning.course import Course
 from steptally.adapters.lightning.data import LoaderBatches
 from steptally.adapters.lightning.meter import Meter, ValidationTrial
 from steptally.adapters.lightning.outputs import TrainerOutputs
+from steptally.adapters.lightning.ranks import peers_of
 from steptally.adapters.patches import Patches
 from steptally.adapters.torch.graphs import watch_compiler
 from steptally.callbacks.batches import SIZES, size_from
@@ -47,8 +48,9 @@ class Fit:
         self._patches = Patches()
         self._measuring = guard.may_measure()
         try:
-            self._course = Course(trainer, options, self._patches, self._guard, in_charge)
-            self._outputs = TrainerOutputs(trainer, options, self._guard)
+            peers = peers_of(trainer, guard)
+            self._outputs = TrainerOutputs(trainer, options, guard, peers)
+            self._course = Course(trainer, options, self._patches, guard, peers, in_charge)
         except BaseException:
             self._patches.undo()
             raise
@@ -94,6 +96,7 @@ class Fit:
                 self._trial.tick(self._trainer)
 
     def start(self) -> None:
+        self._outputs.hold_places()
         self._choose_size_reader()
         self._updates = self._trainer.global_step
         if self._measuring:
@@ -205,6 +208,8 @@ class Fit:
             self._close_meter(completed)
         finally:
             self._patches.undo()
+        if completed:
+            self._guard.call("callback_metrics", self._outputs.release_places)
         if completed and self._ledger and not self._guard.failed & {FOLLOWING, MEASURING}:
             self._guard.call("printing", self._outputs.print_summary, self._ledger)
 

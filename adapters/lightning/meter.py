@@ -15,6 +15,7 @@ from steptally.adapters.lightning.outputs import TrainerOutputs
 from steptally.adapters.lightning.phases import Phases, watch_pauses
 from steptally.adapters.patches import Patches
 from steptally.adapters.torch.clocks import clock_for
+from steptally.adapters.torch.distributed import is_sharded
 from steptally.adapters.torch.probe import TorchProbe
 from steptally.adapters.torch.profilers import profiler_for
 from steptally.callbacks.device import Clock
@@ -69,17 +70,18 @@ class Meter:
         self._patches = Patches()
         self._automatic = trainer.lightning_module.automatic_optimization
         self._gradient_norm = options.gradient_norm
-        if any(c.__name__.startswith(("FSDP", "DeepSpeed")) for c in type(trainer.strategy).mro()):
-            parts &= ~Part.WEIGHTS
+        # With the strategy's wrapper, which under FSDP1 alone knows the sizes of the weights.
+        model = trainer.lightning_module if trainer.model is None else trainer.model
+        if self._gradient_norm and is_sharded(model):
             self._gradient_norm = False
-            guard.note("weights and gradient_norm are absent: this strategy keeps flat shards.")
+            guard.note("gradient_norm is absent: the norm of sharded gradients needs a collective.")
         self._rates = Part.TRAINING in parts
         self._takes_turns = Part.WEIGHTS in parts and len(trainer.optimizers) > 1
         self._monitored = outputs.monitored()
         self._phases: Phases | None = None
         self._flops: TrainerFlops | None = None
         self._device = device = training_device(trainer)
-        self._probe = TorchProbe(trainer.lightning_module, lambda: trainer.optimizers, device)
+        self._probe = TorchProbe(model, lambda: trainer.optimizers, device)
         clock: Clock | None = None
         if parts & ~Part.WEIGHTS:
             clock = guard.call(TIMING, clock_for, device)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,30 +15,37 @@ from steptally.adapters.outputs import Outputs
 from steptally.callbacks.guard import Guard
 from steptally.callbacks.ledger import Ledger, Logger
 from steptally.callbacks.options import Options, Part
+from steptally.callbacks.peers import Peers
 from steptally.loggers.console import write_lines
-from steptally.record import new_run_id
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
 class TrainerOutputs(Outputs):
-    def __init__(self, trainer: Trainer, options: Options, guard: Guard) -> None:
+    def __init__(self, trainer: Trainer, options: Options, guard: Guard, peers: Peers) -> None:
         self._trainer = trainer
-        # The id and the folder are broadcasts, so every rank makes them here, before anything can
-        # fail on one.
+        self._held: dict[str, torch.Tensor] = {}
+        run = peers.run_id()
+        # A logger knows its folder on rank 0 only. The others ask when training starts, after a
+        # barrier of Lightning's, so they get rank 0's without waiting for it.
+        self._shared_folder = partial(peers.first, f"log folder of {run}")
+        self._asks_for_folder = peers.rank != 0
         super().__init__(
             options,
             guard,
-            trainer.strategy.broadcast(new_run_id()),
-            log_dir=str(trainer.log_dir or trainer.default_root_dir),
-            rank=trainer.global_rank,
-            world_size=trainer.world_size,
+            run,
+            log_dir="" if peers.rank else self._shared_folder(private.log_dir(trainer)),
+            rank=peers.rank,
+            world_size=peers.size,
             say=self._write_above_bar,
         )
 
     def open_ledger(self, parts: Part) -> Ledger:
         trainer = self._trainer
+        if self._asks_for_folder:
+            self._asks_for_folder = False
+            self._log_dir = self._shared_folder(str(trainer.default_root_dir))
         setup = {
             "framework": type(trainer.fit_loop).__module__.partition(".loops")[0],
             "torch": str(torch.__version__),
@@ -54,6 +63,25 @@ class TrainerOutputs(Outputs):
         watchers = [*private.callbacks(self._trainer), *self._trainer.lr_scheduler_configs]
         keys = [str(getattr(watcher, "monitor", "")) for watcher in watchers]
         return [key.removeprefix(names.PREFIX) for key in keys if key.startswith(names.PREFIX)]
+
+    def hold_places(self) -> None:
+        """Among many ranks, give each of our metrics that a checkpoint monitors a NaN to start.
+
+        A ModelCheckpoint that misses its key skips a collective. If that happened on one rank
+        only, as where its measuring has failed, the others would wait for ever.
+        """
+        if self._world_size > 1:
+            for callback in self._trainer.checkpoint_callbacks:
+                if (key := str(getattr(callback, "monitor", ""))).startswith(names.PREFIX):
+                    self._held[key] = torch.tensor(math.nan, dtype=torch.float64, device="cpu")
+            private.callback_metrics(self._trainer).update(self._held)
+
+    def release_places(self) -> None:
+        shown, held, self._held = private.callback_metrics(self._trainer), self._held, {}
+        for key, placeholder in held.items():
+            if shown.get(key) is placeholder:
+                del shown[key]
+                self._guard.warn(f"a checkpoint monitors {key}, which this process never measured.")
 
     def show(self, metrics: Mapping[str, float]) -> None:
         """In float64, where `self.log` would round a parameter count to float32."""

@@ -62,6 +62,25 @@ def logger_axis(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
+def log_dir(trainer: Trainer) -> str:
+    """As this rank sees it, which is right on rank 0 only."""
+    # The public property broadcasts, and so hangs unless every rank reads it.
+    patches = Patches()
+    patches.wrap(trainer.strategy, "broadcast", lambda _, value, src=0: value)
+    try:
+        return str(trainer.log_dir or trainer.default_root_dir)
+    finally:
+        patches.undo()
+
+
+def add_to_results(trainer: Trainer, extra: Callable[[], dict[str, Any]]) -> None:
+    """In a spawned or forked worker, send more to the parent once the fit has ended."""
+    launcher = trainer.strategy.launcher
+    # The launcher's class is private. The worker ends with the fit, so nothing is undone.
+    if hasattr(launcher, "get_extra_results"):
+        Patches().wrap(launcher, "get_extra_results", lambda own, *args: extra() | own(*args))
+
+
 def callback_metrics(trainer: Trainer) -> dict[str, Any]:
     # The public property first computes the user's own metrics, which can take a collective.
     return trainer._logger_connector._callback_metrics
@@ -91,6 +110,16 @@ def train_loaders(trainer: Trainer) -> list[Any]:
     # The loaders after Lightning has replaced their samplers, however the user nested them.
     combined = trainer.fit_loop._combined_loader
     return [] if combined is None else list(combined.flattened)
+
+
+def current_load(trainer: Trainer) -> object:
+    """An object that is new each time the training data is loaded, on all ranks at once."""
+    return trainer.fit_loop._data_fetcher
+
+
+def is_sampler_wrapper(kind: type) -> bool:
+    # Lightning shards a sampler of the user's through this, and each package has its own.
+    return kind.__name__ == "DistributedSamplerWrapper" and "lightning" in kind.__module__
 
 
 def cycles_short_loaders(trainer: Trainer) -> bool:

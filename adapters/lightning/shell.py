@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import Optimizer
 
-from steptally.adapters.lightning import notices, private
+from steptally.adapters.lightning import notices, parent, private
 from steptally.adapters.lightning.base import Callback
 from steptally.adapters.lightning.fit import Fit
 from steptally.callbacks.guard import Guard
@@ -39,8 +39,17 @@ class Shell(Callback):
         self._summary: dict[str, Any] = {"steps": 0, "notes": ["no fit has run in this process."]}
         # A finished fit leaves its state for a later `save_checkpoint`, or `fit`, of that Trainer.
         self._left: tuple[weakref.ref[Trainer], int, dict[str, Any]] | None = None
-        if options.budget is not None:
+        self._enlist(None)
+
+    def _enlist(self, address: str | None) -> None:
+        self._address = parent.register(self, address)
+        if self.options.budget is not None:
             notices.hide_unset_epochs_warning()
+
+    def receive(self, summary: dict[str, Any]) -> None:
+        """In the parent of a spawned or forked fit, once that has ended."""
+        self._summary = summary
+        notices.show_unset_epochs_warning()
 
     def summary(self) -> dict[str, Any]:
         """The canonical metrics of the current or latest fit, with `steps` and `notes`.
@@ -68,6 +77,10 @@ class Shell(Callback):
         """A copy has the options and the last results, and no tie to a running fit."""
         return {**vars(self), "_fit": None, "_led": None, "_shells": [], "_left": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._enlist(state.get("_address"))
+
     def _state_left_in(self, trainer: Trainer) -> dict[str, Any] | None:
         if self._left is None:
             return None
@@ -94,6 +107,8 @@ class Shell(Callback):
         self._shells = shells
         for shell in shells:
             shell._fit, shell._summary = self._led, {"notes": guard.notes}  # noqa: SLF001
+        addresses = [shell._address for shell in shells]  # noqa: SLF001
+        guard.call(parent.SENDING, parent.send_at_end, trainer, addresses, self.summary, guard)
         if (state := self._state_left_in(trainer)) is not None:
             self._tell(Fit.restore, state, trainer.current_epoch)
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import torch
 
 from steptally.adapters.torch import private
+from steptally.adapters.torch.distributed.wrappers import unwrapped_modules
 
 
 @dataclass
@@ -41,11 +42,7 @@ class Callers:
 
 def top_level_owners(model: torch.nn.Module) -> dict[int, str]:
     """For the id of each module inside the model, the name of the top-level one that holds it."""
-    owners: dict[int, str] = {}
-    for name, child in private.uncompiled(model).named_children():
-        for module in child.modules():
-            owners.setdefault(id(module), name)
-    return owners
+    return {id(module): path[0] for path, module in unwrapped_modules(model) if path}
 
 
 def read_callers(owners: Mapping[int, str]) -> Callers:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from steptally.adapters.torch import private
+from steptally.adapters.torch.distributed.storage import Storage
 from steptally.counts import ParamCount, name_groups
 from steptally.errors import ConfigError, warn
 
@@ -21,7 +20,8 @@ def count_params(
     """The parameters that these optimizers can update, by group, and the rest of the model's.
 
     Unlike a sum over `requires_grad`, a parameter that is in no optimizer counts as frozen, and
-    gets a warning. The model may be on the meta device.
+    gets a warning. The model may be on the meta device, wrapped or sharded: the count is that of
+    the whole model, and any one rank may ask for it alone.
     """
     flat = [o for item in optimizers for o in (item if isinstance(item, Sequence) else [item])]
     for optimizer in flat:
@@ -46,20 +46,6 @@ def lazy_parameters(model: torch.nn.Module) -> list[str]:
     return [path for path, param in model.named_parameters() if is_lazy(param)]
 
 
-def logical_size(param: torch.Tensor) -> int:
-    """How many weights a tensor stands for, however it is stored."""
-    if is_lazy(param):
-        return 0
-    if private.is_flat_shard(param) or hasattr(param, "ds_numel"):
-        raise ConfigError(
-            "FSDP1 and DeepSpeed leave each rank a flat shard of the parameters, which steptally "
-            "cannot count. Call count_params before the model is sharded."
-        )
-    # bitsandbytes packs two 4-bit weights into a byte, and keeps the true shape beside them.
-    shape = getattr(getattr(param, "quant_state", None), "shape", None)
-    return param.numel() if shape is None else math.prod(shape)
-
-
 class Group(NamedTuple):
     """One param group of one optimizer."""
 
@@ -79,18 +65,15 @@ class Inventory:
     def __init__(
         self, model: torch.nn.Module, optimizers: Iterable[Optimizer], thawed: Collection[int] = ()
     ) -> None:
-        self._model = {
-            id(param): (private.without_compile_wrappers(path), param)
-            for path, param in model.named_parameters()
-        }
-        self._on_meta = any(param.is_meta for _, param in self._model.values())
+        self._storage = storage = Storage(model)
+        self._on_meta = any(tensor.is_meta for tensor in storage.tensors.values())
         self.groups: list[Group] = []
         for i, optimizer in enumerate(optimizers):
+            held = storage.tensors_by_group(optimizer)
             for j, group in enumerate(optimizer.param_groups):
-                params = [param for param in group["params"] if not self._is_orphan(param)]
+                params = [param for param in held[j] if not self._is_orphan(param)]
                 trainable = {id(p): p for p in params if p.requires_grad or id(p) in thawed}
-                named_after = trainable or map(id, params)
-                paths = [self._model[key][0] for key in named_after if key in self._model]
+                paths = storage.paths(trainable.values() or params)
                 own = group.get("name")
                 self.groups.append(
                     Group((i, j), None if own is None else str(own), paths, trainable)
@@ -98,17 +81,19 @@ class Inventory:
 
     def _is_orphan(self, param: torch.Tensor) -> bool:
         """`to_empty()` gives the model new tensors, and leaves the optimizer the meta ones."""
-        return param.is_meta and not self._on_meta and id(param) not in self._model
+        return param.is_meta and not self._on_meta and id(param) not in self._storage.tensors
 
     def count(self, group_names: Sequence[str]) -> ParamCount:
+        storage = self._storage
+        storage.check_countable()
         trainable = {key: p for group in self.groups for key, p in group.trainable.items()}
-        frozen = [entry for key, entry in self._model.items() if key not in trainable]
+        frozen = [tensor for key, tensor in storage.tensors.items() if key not in trainable]
         return ParamCount(
-            trainable=sum(map(logical_size, trainable.values())),
-            frozen=sum(logical_size(param) for _, param in frozen),
+            trainable=storage.size(trainable.values()),
+            frozen=storage.size(frozen),
             groups={
-                name: sum(map(logical_size, group.trainable.values()))
+                name: storage.size(group.trainable.values())
                 for name, group in zip(group_names, self.groups, strict=True)
             },
-            unoptimized=tuple(path for path, param in frozen if param.requires_grad),
+            unoptimized=tuple(storage.paths(tensor for tensor in frozen if tensor.requires_grad)),
         )

@@ -64,16 +64,25 @@ def launch(module, size, folder, *args, env=None, timeout=300, check=True):
     With `check`, a rank that fails ends the others and fails the test, as does a TallyWarning that
     the module did not catch. Without it, the ranks must end by themselves.
     """
-    folder = Path(folder)
+    sizes = {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size), "GROUP_RANK": "0"}
+    ranks = [{"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
+    envs = [{**sizes, **own, **(env or {})} for own in ranks]
+    return _run([module, *args], Path(folder), envs, timeout, check)
+
+
+def run_script(module, folder, env=None, timeout=300):
+    """For a module that starts the other ranks itself. Its `Job` has one entry in each list."""
+    return _run([module], Path(folder), [env or {}], timeout, check=True)
+
+
+def _run(command, folder, envs, timeout, check):
+    size, processes = len(envs), []
     with rendezvous() as address, contextlib.ExitStack() as cleanup:
         shared = {**os.environ, **address, "PYTHONPATH": str(ROOT / "tests")}
-        shared |= {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size), "OMP_NUM_THREADS": "1"}
-        processes = []
-        for rank in range(size):
-            own = {"RANK": str(rank), "LOCAL_RANK": str(rank), "GROUP_RANK": "0"}
+        for rank, own in enumerate(envs):
             process = subprocess.Popen(
-                [sys.executable, "-m", module, *map(str, args)],
-                env={**shared, **own, **(env or {})},
+                [sys.executable, "-m", *map(str, command)],
+                env={**shared, "OMP_NUM_THREADS": "1", **own},
                 cwd=folder,
                 stdout=cleanup.enter_context((folder / f"rank{rank}.out").open("w")),
                 stderr=cleanup.enter_context((folder / f"rank{rank}.err").open("w")),
@@ -86,7 +95,7 @@ def launch(module, size, folder, *args, env=None, timeout=300, check=True):
         [_text(folder / f"rank{rank}.{kind}") for rank in range(size)]
         for kind in ("out", "err", "json")
     )
-    told = "\n".join(f"--- rank {rank}\n{text[-4000:]}" for rank, text in enumerate(errors))
+    told = "\n".join(f"--- rank {rank}\n{text[-2500:]}" for rank, text in enumerate(errors))
     if check:
         assert codes == [0] * size, f"exit codes {codes} (None: still running)\n{told}"
         assert not [line for text in errors for line in text.splitlines() if "TallyWarning" in line]
@@ -117,3 +126,10 @@ def _text(path):
 def report(results):
     """In a rank: hand these back to the test."""
     Path(f"rank{os.environ['RANK']}.json").write_text(json.dumps(results))
+
+
+def collectives():
+    """In a rank: how many it has made so far in all its groups, also from inside C++."""
+    from torch.distributed.distributed_c10d import _world
+
+    return sum(group._get_sequence_number_for_group() for group in _world.pg_map)

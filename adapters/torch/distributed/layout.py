@@ -24,9 +24,9 @@ def steps_together(model: torch.nn.Module) -> bool:
 
 def is_sharded(model: torch.nn.Module) -> bool:
     """Whether a rank holds only a part of the gradients, so that their norm needs a collective."""
+    kinds = (private.is_flat, private.is_partitioned, private.is_dtensor)
     return any(map(private.shards_gradients, model.modules())) or any(
-        private.is_flat(param) or private.is_partitioned(param) or private.is_dtensor(param)
-        for param in model.parameters()
+        is_kind(param) for param in model.parameters() for is_kind in kinds
     )
 
 

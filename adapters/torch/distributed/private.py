@@ -6,7 +6,8 @@ tests/adapters/torch/distributed/ runs each on real processes, and fails when on
 from __future__ import annotations
 
 import sys
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,15 @@ CLASSES = {
     "fsdp2": ("torch.distributed.fsdp", "FSDPModule"),
     "replicate": ("torch.distributed._composable.replicate", "DDP"),
     "deepspeed": ("deepspeed.runtime.engine", "DeepSpeedEngine"),
+    "zero": ("deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer"),
+}
+#: Where torch.compile, FSDP1, activation checkpointing and Fabric keep the module that they wrap.
+_WRAPPED = {
+    "_orig_mod",
+    "_fsdp_wrapped_module",
+    "_checkpoint_wrapped_module",
+    "_forward_module",
+    "_original_module",
 }
 
 
@@ -30,6 +40,14 @@ def _is(thing: object, kind: str) -> bool:
 def default_store() -> Any:
     # No public function returns the store that `init_process_group` made.
     return dist.distributed_c10d._get_default_store()
+
+
+def wraps(module: torch.nn.Module, child: str) -> bool:
+    """Whether the module only stands in for its child of this name."""
+    if child == "module":  # which is also a name that users give
+        parallel = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+        return isinstance(module, parallel) or _is(module, "deepspeed")
+    return child in _WRAPPED
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
@@ -50,9 +68,19 @@ def is_partitioned(param: torch.Tensor) -> bool:
     return hasattr(param, "ds_numel")
 
 
+def localizes(module: torch.nn.Module) -> bool:
+    """Whether DDP has taken tensor-parallel weights out of it, to put them back at each forward."""
+    kept = _replicate_state(module)._param_list if _is(module, "replicate") else module
+    return any(hasattr(param, "_st_info") for param in kept.parameters(recurse=False))
+
+
+def _replicate_state(module: torch.nn.Module) -> Any:
+    return sys.modules[CLASSES["replicate"][0]].replicate.state(module)
+
+
 def shards_gradients(module: torch.nn.Module) -> bool:
     # At every ZeRO stage the engine takes the gradients into buffers of its own.
-    return any(_is(module, kind) for kind in ("fsdp1", "fsdp2", "deepspeed"))
+    return any(_is(module, kind) for kind in ("fsdp1", "fsdp2", "deepspeed")) or localizes(module)
 
 
 def data_parallel_sizes(module: Any) -> list[int]:
@@ -66,7 +94,7 @@ def data_parallel_sizes(module: Any) -> list[int]:
         return [group.mesh_info.mesh.size() for group in _fsdp2_groups(module)]
     if _is(module, "replicate"):
         # It builds its DDP at the first forward, and until then holds only the arguments.
-        state = sys.modules[CLASSES["replicate"][0]].replicate.state(module)
+        state = _replicate_state(module)
         options = state._ddp.__dict__ if state.has_initialized else state._init_kwargs
         group = options.get("process_group") or options.get("device_mesh")
         return [dist.get_world_size() if group is None else group.size()]
@@ -78,3 +106,72 @@ def _fsdp2_groups(module: Any) -> list[Any]:
     if hasattr(state, "_fsdp_param_groups"):
         return list(state._fsdp_param_groups)
     return [state._fsdp_param_group] if state._fsdp_param_group else []  # an older torch has one
+
+
+# Where the weights are kept -----------------------------------------------------------------------
+
+
+class Slot(NamedTuple):
+    """A module's parameter that FSDP manages. What the module shows there comes and goes."""
+
+    module: torch.nn.Module
+    name: str
+    tensor: torch.Tensor  #: that an optimizer holds for it; slots of FSDP1 may share one
+    size: int  #: over all ranks
+
+
+def managed_slots(module: Any) -> Iterator[Slot]:
+    """Those that this one module shards. A tied weight has only its first."""
+    if _is(module, "fsdp1") and (flat := module._flat_param) is not None:
+        # `_params` is None unless use_orig_params=True. None of these lists has the padding.
+        tensors = flat._params or [flat] * len(flat._numels)
+        described = zip(flat._param_infos, flat._numels, flat._param_extensions, strict=True)
+        for tensor, (info, numel, spec) in zip(tensors, described, strict=True):
+            size = spec.shape.numel() if hasattr(spec, "placements") else numel  # was a DTensor
+            yield Slot(info.module, info.param_name, tensor, size)
+    elif _is(module, "fsdp2"):
+        for param in (param for group in _fsdp2_groups(module) for param in group.fsdp_params):
+            owner, name = param._module_info.module, param._module_info.param_name
+            # FSDP2 learns of a tensor that replaced its own only at the next forward.
+            at_rest = param.sharded_state.name == "SHARDED"
+            tensor = getattr(owner, name) if at_rest else param.sharded_param
+            yield Slot(owner, name, tensor, tensor.numel())
+
+
+def whole_size(param: Any) -> int:
+    """Over all ranks, for a tensor that is not flat. A DTensor's own `numel` is that already."""
+    return int(param.ds_numel if is_partitioned(param) else param.numel())
+
+
+def hides_layers(module: Any) -> bool:
+    """Whether this is an engine whose other ranks hold weights of which this one has no trace."""
+    return _is(module, "deepspeed") and bool(
+        module.mp_world_size > 1 or module.pipeline_parallelism or module.has_moe_layers
+    )
+
+
+def engine_optimizer(module: Any) -> Any:
+    return module.optimizer if _is(module, "deepspeed") else None
+
+
+def is_taken_by_zero(param: torch.Tensor) -> bool:
+    # Stages 1 and 2 number the parameters that they flatten.
+    return is_partitioned(param) or hasattr(param, "param_idx_in_group")
+
+
+def zero_groups(optimizer: Any) -> list[list[torch.Tensor]] | None:
+    """The model's tensors in each param group, if this is one of DeepSpeed's optimizers.
+
+    Its `param_groups` hold flat copies of one rank's share instead, or nothing.
+    """
+    if not _is(optimizer, "zero"):
+        return None
+    if hasattr(optimizer, "sub_group_to_group_id"):  # stage 3 cuts each group into several
+        groups: list[list[torch.Tensor]] = [[] for _ in optimizer.param_groups]
+        for number, params in enumerate(optimizer.fp16_groups):
+            groups[optimizer.sub_group_to_group_id[number]] += params
+        return groups
+    for name in ("bit16_groups", "bf16_groups"):
+        if hasattr(optimizer, name):
+            return list(getattr(optimizer, name))
+    return list(optimizer.fp16_groups)

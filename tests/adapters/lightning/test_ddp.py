@@ -1,30 +1,18 @@
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 
 from steptally import EpochSampler
-from support import ROOT
+from support.ranks import run_script
 from support.readers import csv_scalars, record_rows
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ddp")
-    done = subprocess.run(
-        [sys.executable, "-m", "support.two_processes"],
-        env={**os.environ, "PYTHONPATH": str(ROOT / "tests"), "MASTER_ADDR": "127.0.0.1"},
-        cwd=folder,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stderr
-    assert "TallyWarning" not in done.stderr
+    (printed,) = run_script("support.two_processes", folder).printed
     ranks = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
-    return folder, done.stdout, ranks
+    return folder, printed, ranks
 
 
 def test_every_rank_stops_on_the_same_step_with_global_totals(job):

@@ -55,6 +55,14 @@ def test_names_do_not_change_under_torch_compile():
     assert count_params(torch.compile(model), SGD(model.parameters())).groups == {"unet": 10}
 
 
+def test_wrappers_stay_out_of_names_and_a_submodule_called_module_stays_in():
+    model = nn.ModuleDict({"net": nn.DataParallel(torch.compile(parts(module=3, head=4)))})
+    inner = model.net.module._orig_mod
+    split = SGD([{"params": part.parameters()} for part in inner.values()])
+    assert count_params(model, split).groups == {"net.module": 3, "net.head": 4}
+    assert count_params(model.net, split).groups == {"module": 3, "head": 4}
+
+
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_tied_weights_count_once_and_buffers_not_at_all(device):
     with torch.device(device):

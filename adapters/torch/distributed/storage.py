@@ -1,0 +1,121 @@
+"""Which of a model's weights each tensor stands for, however it is sharded, flattened or packed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from steptally.adapters.torch.distributed import private
+from steptally.adapters.torch.distributed.wrappers import Path, unwrapped_modules
+from steptally.errors import ConfigError
+
+
+class Storage:
+    """`tensors` has, by id, those that an optimizer of this model would hold, each once.
+
+    They are the model's parameters, except under FSDP. That shows other tensors in their place
+    while it computes, and FSDP1 may keep many weights in one.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        modules = list(unwrapped_modules(model))
+        self._modules = [module for _, module in modules]
+        self.tensors: dict[int, torch.Tensor] = {}
+        self._paths: dict[int, list[str]] = {}
+        self._managed_sizes: dict[int, int] = {}
+        path_of = {id(module): path for path, module in modules}
+        own = {id(module): _own_parameters(module) for module in self._modules}
+        stand_ins = set()
+        for slot in (slot for module in self._modules for slot in private.managed_slots(module)):
+            if id(slot.module) not in own:
+                continue  # one `fully_shard` can take several modules, and this is only one of them
+            stand_ins.add(id(own[id(slot.module)].get(slot.name)))
+            self._add(slot.tensor, (*path_of[id(slot.module)], slot.name))
+            # FSDP drops a packed weight's own record, and its layer keeps a copy.
+            size = (slot.name == "weight" and _unpacked_size(slot.module)) or slot.size
+            key = id(slot.tensor)
+            self._managed_sizes[key] = self._managed_sizes.get(key, 0) + size
+        for path, module in modules:
+            for name, param in own[id(module)].items():
+                if id(param) not in stand_ins and id(param) not in self.tensors:
+                    self._add(param, (*path, name))
+
+    def _add(self, tensor: torch.Tensor, path: Path) -> None:
+        self.tensors[id(tensor)] = tensor
+        self._paths.setdefault(id(tensor), []).append(".".join(path))
+
+    def paths(self, tensors: Iterable[torch.Tensor]) -> list[str]:
+        """Of the weights in these tensors. One from outside the model has none."""
+        return [path for tensor in tensors for path in self._paths.get(id(tensor), ())]
+
+    def size(self, tensors: Iterable[torch.Tensor]) -> int:
+        """How many weights these tensors stand for, over all ranks."""
+        return sum(map(self._size, tensors))
+
+    def _size(self, tensor: torch.Tensor) -> int:
+        if id(tensor) in self._managed_sizes:
+            return self._managed_sizes[id(tensor)]
+        if is_lazy(tensor):
+            return 0
+        if private.is_flat(tensor):
+            raise ConfigError(
+                "this module lies inside an FSDP wrapper, which alone knows the full size of its "
+                "parameters. Pass the wrapper instead; in a LightningModule it is trainer.model."
+            )
+        return _unpacked_size(tensor) or private.whole_size(tensor)
+
+    def check_countable(self) -> None:
+        if any(map(private.hides_layers, self._modules)):
+            raise ConfigError(
+                "under DeepSpeed's tensor, pipeline or expert parallelism a rank cannot tell the "
+                "size of the whole model. Call count_params before the model is split."
+            )
+        if any(map(private.localizes, self._modules)):
+            raise ConfigError(
+                "DDP replaces tensor-parallel parameters at each forward, so they cannot be "
+                "matched to an optimizer. Call count_params before DDP, or use fully_shard."
+            )
+
+    def tensors_by_group(self, optimizer: Optimizer) -> list[list[torch.Tensor]]:
+        """What each of the optimizer's param groups updates, as the model has it."""
+        groups = optimizer.param_groups
+        engines = map(private.engine_optimizer, self._modules)
+        for candidate in (*_layers_of(optimizer), *engines):
+            # An engine's optimizer shares its list of groups with the user's, which it wraps.
+            if getattr(candidate, "param_groups", None) is groups and (
+                held := private.zero_groups(candidate)
+            ):
+                return held
+        held = [list(group["params"]) for group in groups]
+        foreign = not any(id(param) in self.tensors for params in held for param in params)
+        if foreign and any(map(private.is_taken_by_zero, self.tensors.values())):
+            raise ConfigError(
+                "DeepSpeed has replaced this optimizer's parameters with flat shards. Pass the "
+                "engine, or the optimizer, that deepspeed.initialize returned."
+            )
+        return held
+
+
+def _own_parameters(module: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
+    # Not the module's method, which some wrappers and models override.
+    return dict(torch.nn.Module.named_parameters(module, recurse=False, remove_duplicate=False))
+
+
+def _unpacked_size(holder: object) -> int | None:
+    # bitsandbytes packs two 4-bit weights into a byte, and keeps the true shape beside them.
+    shape = getattr(getattr(holder, "quant_state", None), "shape", None)
+    return None if shape is None else math.prod(shape)
+
+
+def _layers_of(optimizer: Any) -> Iterator[Any]:
+    """It, and what it wraps: Lightning, Fabric and Accelerate each keep that as `optimizer`."""
+    seen = set()
+    while optimizer is not None and id(optimizer) not in seen:
+        seen.add(id(optimizer))
+        yield optimizer
+        optimizer = getattr(optimizer, "optimizer", None)
