@@ -50,7 +50,23 @@ class Peers:
 
     def run_id(self) -> str:
         """One id for all ranks."""
-        return self.first("run", new_run_id())
+        while True:
+            run = self.first("run", new_run_id())
+            if self._board is None or not self._guard.call(
+                REACHING, self._board.read, self._retired(run)
+            ):
+                return run
+
+    def retire(self, run: str) -> None:
+        """Optional, and only once every rank that takes part in this run must have its id.
+
+        A rank that sat the run out then skips its id, and pairs with the others in the next.
+        """
+        if self._board is not None:
+            self._guard.call(REACHING, self._board.claim, self._retired(run), "retired")
+
+    def _retired(self, run: str) -> str:
+        return f"{self._prefix}/retired/{run}"
 
     def first(self, topic: str, mine: str) -> str:
         """The value of the rank that came first. It does not wait."""

@@ -96,7 +96,7 @@ class Fit:
                 self._trial.tick(self._trainer)
 
     def start(self) -> None:
-        self._outputs.hold_places()
+        self._outputs.start()
         self._choose_size_reader()
         self._updates = self._trainer.global_step
         if self._measuring:

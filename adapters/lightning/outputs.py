@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -26,26 +25,31 @@ class TrainerOutputs(Outputs):
     def __init__(self, trainer: Trainer, options: Options, guard: Guard, peers: Peers) -> None:
         self._trainer = trainer
         self._held: dict[str, torch.Tensor] = {}
-        run = peers.run_id()
-        # A logger knows its folder on rank 0 only. The others ask when training starts, after a
-        # barrier of Lightning's, so they get rank 0's without waiting for it.
-        self._shared_folder = partial(peers.first, f"log folder of {run}")
-        self._asks_for_folder = peers.rank != 0
+        self._peers = peers
+        self._fresh_run = peers.run_id()  #: a checkpoint may bring another
         super().__init__(
             options,
             guard,
-            run,
-            log_dir="" if peers.rank else self._shared_folder(private.log_dir(trainer)),
+            self._fresh_run,
+            log_dir="" if peers.rank else self._common_folder(private.log_dir(trainer)),
             rank=peers.rank,
             world_size=peers.size,
             say=self._write_above_bar,
         )
 
+    def _common_folder(self, mine: str) -> str:
+        return self._peers.first(f"log folder of {self._fresh_run}", mine)
+
+    def start(self) -> None:
+        """Training starts. Lightning has had a barrier, so each rank's `setup` is done."""
+        self._peers.retire(self._fresh_run)
+        if self._peers.rank != 0:  # a logger knows its folder on rank 0 only
+            self._log_dir = self._common_folder(str(self._trainer.default_root_dir))
+        if self._peers.size > 1:
+            self._hold_places()
+
     def open_ledger(self, parts: Part) -> Ledger:
         trainer = self._trainer
-        if self._asks_for_folder:
-            self._asks_for_folder = False
-            self._log_dir = self._shared_folder(str(trainer.default_root_dir))
         setup = {
             "framework": type(trainer.fit_loop).__module__.partition(".loops")[0],
             "torch": str(torch.__version__),
@@ -64,17 +68,16 @@ class TrainerOutputs(Outputs):
         keys = [str(getattr(watcher, "monitor", "")) for watcher in watchers]
         return [key.removeprefix(names.PREFIX) for key in keys if key.startswith(names.PREFIX)]
 
-    def hold_places(self) -> None:
-        """Among many ranks, give each of our metrics that a checkpoint monitors a NaN to start.
+    def _hold_places(self) -> None:
+        """Give each of our metrics that a checkpoint monitors a NaN, until it has a value.
 
         A ModelCheckpoint that misses its key skips a collective. If that happened on one rank
         only, as where its measuring has failed, the others would wait for ever.
         """
-        if self._world_size > 1:
-            for callback in self._trainer.checkpoint_callbacks:
-                if (key := str(getattr(callback, "monitor", ""))).startswith(names.PREFIX):
-                    self._held[key] = torch.tensor(math.nan, dtype=torch.float64, device="cpu")
-            private.callback_metrics(self._trainer).update(self._held)
+        for callback in self._trainer.checkpoint_callbacks:
+            if (key := str(getattr(callback, "monitor", ""))).startswith(names.PREFIX):
+                self._held[key] = torch.tensor(math.nan, dtype=torch.float64, device="cpu")
+        private.callback_metrics(self._trainer).update(self._held)
 
     def release_places(self) -> None:
         shown, held, self._held = private.callback_metrics(self._trainer), self._held, {}

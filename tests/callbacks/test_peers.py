@@ -34,6 +34,12 @@ def test_the_nth_run_id_of_each_rank_is_the_same_and_new():
     assert len(set(ids)) == 3
 
 
+def test_a_rank_that_sat_out_a_run_pairs_up_in_the_next():
+    busy, idle = job(2)
+    busy.retire(first := busy.run_id())
+    assert idle.run_id() == busy.run_id() != first
+
+
 def test_a_new_group_on_the_old_store_gets_a_new_run_id():
     board = Board()
     old, new = ({rank.run_id() for rank in job(2, board)} for _ in range(2))

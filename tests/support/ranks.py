@@ -98,7 +98,8 @@ def _run(command, folder, envs, timeout, check):
     told = "\n".join(f"--- rank {rank}\n{text[-2500:]}" for rank, text in enumerate(errors))
     if check:
         assert codes == [0] * size, f"exit codes {codes} (None: still running)\n{told}"
-        assert not [line for text in errors for line in text.splitlines() if "TallyWarning" in line]
+        warned = [line for text in errors for line in text.splitlines() if "TallyWarning" in line]
+        assert not warned, warned
     assert None not in codes, f"the job hung: exit codes {codes}\n{told}"
     return Job(folder, [json.loads(text or "null") for text in reports], codes, printed, errors)
 

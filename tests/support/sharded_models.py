@@ -42,6 +42,11 @@ def checkpointed(parts):
     return parts
 
 
+def as_one_unit(parts, mesh):
+    fully_shard(list(parts.unet), mesh=mesh)
+    return fully_shard(parts, mesh=mesh)
+
+
 def in_a_container():
     parts = Parts()
     wrapped = {name: DistributedDataParallel(getattr(parts, name)) for name in ("unet", "module")}
@@ -87,6 +92,7 @@ def models():
         "fsdp2": partial(fully_shard, mesh=line),
         "fsdp2 nested": partial(nested, partial(fully_shard, mesh=line)),
         "fsdp2 to pairs": partial(nested, partial(fully_shard, mesh=line, reshard_after_forward=2)),
+        "fsdp2 of a list": partial(as_one_unit, mesh=line),
         "hsdp": partial(nested, partial(fully_shard, mesh=grid)),
         "tensor": partial(split, mesh=line),
         "tensor in pairs": partial(split, mesh=tensor),

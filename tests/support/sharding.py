@@ -89,6 +89,6 @@ def observe(model, optimizer, forward=None, backward=torch.Tensor.backward, step
 def assert_whole(seen, layout):
     """In a test: the rank saw the single process's count throughout, and asked nobody."""
     assert len(seen["counts"]) == 5
-    assert seen["counts"] == dict.fromkeys(seen["counts"], COUNT)
+    assert seen["counts"] == dict.fromkeys(seen["counts"], COUNT), seen
     assert seen["owners"] == ["module", "unet", "vae"]
     assert (seen["layout"], seen["collectives"]) == (layout, 0)

@@ -6,12 +6,9 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch.loggers import CSVLogger
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 
 from steptally import EpochSampler
 from steptally.adapters.lightning import Tally
-from steptally.adapters.torch import count_params
 from support.training import Net, loader, trainer
 
 
@@ -49,7 +46,5 @@ if __name__ == "__main__":
         "start": fit(sampled(), quiet(epochs=0.5), save="start.ckpt"),
         "rest": fit(sampled(), quiet(epochs=1.5), ckpt_path="start.ckpt"),
     }
-    layer = fully_shard(torch.nn.Linear(32, 2), mesh=init_device_mesh("cpu", (2,)))
-    results["sharded_count"] = count_params(layer, torch.optim.SGD(layer.parameters())).trainable
     Path(f"rank{rank}.json").write_text(json.dumps(results))
     torch.distributed.barrier()

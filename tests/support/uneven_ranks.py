@@ -75,6 +75,7 @@ def uneven():
         ),
         "reloaded": own_shares(None, Growing(), reloading, epochs=2),
         "steps": own_shares(every_other(23), steps=3),
+        "wrapped": fit(Net(), loader(25, sampler=range(25)), tally(epochs=1.5)),
         "padded": fit(Net(), loader(25), tally(epochs=1.5)),
     }
 

@@ -26,7 +26,7 @@ def by_itself(stage, dtype=torch.float32, **more):
     )
     seen = observe(engine, optimizer, lambda x: engine(x.to(dtype)), engine.backward, engine.step)
     halves = [counted(engine, own), counted(parts, optimizer)]
-    return {**seen, "half wrapped": halves, "unwrapped": counted(parts, own)}
+    return {**seen, "half wrapped": halves, "unwrapped": counted(parts, own) if stage else None}
 
 
 class DeepSpeedOnCPU(DeepSpeedStrategy):

@@ -155,8 +155,8 @@ def engine_optimizer(module: Any) -> Any:
 
 
 def is_taken_by_zero(param: torch.Tensor) -> bool:
-    # Stages 1 and 2 number the parameters that they flatten.
-    return is_partitioned(param) or hasattr(param, "param_idx_in_group")
+    # Stages 1 and 2 number the parameters that they flatten; the bf16 optimizer links its own.
+    return any(hasattr(param, mark) for mark in ("ds_numel", "param_idx_in_group", "_hp_mapping"))
 
 
 def zero_groups(optimizer: Any) -> list[list[torch.Tensor]] | None:

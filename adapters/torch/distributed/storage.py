@@ -35,15 +35,20 @@ class Storage:
             if id(slot.module) not in own:
                 continue  # one `fully_shard` can take several modules, and this is only one of them
             stand_ins.add(id(own[id(slot.module)].get(slot.name)))
-            self._add(slot.tensor, (*path_of[id(slot.module)], slot.name))
-            # FSDP drops a packed weight's own record, and its layer keeps a copy.
-            size = (slot.name == "weight" and _unpacked_size(slot.module)) or slot.size
-            key = id(slot.tensor)
-            self._managed_sizes[key] = self._managed_sizes.get(key, 0) + size
+            self._add_slot(slot, (*path_of[id(slot.module)], slot.name))
         for path, module in modules:
             for name, param in own[id(module)].items():
                 if id(param) not in stand_ins and id(param) not in self.tensors:
                     self._add(param, (*path, name))
+
+    def _add_slot(self, slot: private.Slot, path: Path) -> None:
+        key = id(slot.tensor)
+        # Only a flat tensor holds several weights. Any other that comes again is the same one.
+        if key not in self.tensors or private.is_flat(slot.tensor):
+            self._add(slot.tensor, path)
+            # FSDP drops a packed weight's own record, and its layer keeps a copy.
+            size = (slot.name == "weight" and _unpacked_size(slot.module)) or slot.size
+            self._managed_sizes[key] = self._managed_sizes.get(key, 0) + size
 
     def _add(self, tensor: torch.Tensor, path: Path) -> None:
         self.tensors[id(tensor)] = tensor

@@ -42,7 +42,3 @@ def test_an_epoch_sampler_is_sharded_exactly_once(job, runs):
         sampler.set_epoch(1)
         expected += list(sampler)[:6]
         assert [i for run in runs for batch in results[run]["seen"] for i in batch] == expected
-
-
-def test_a_sharded_layer_counts_whole_on_every_rank(job):
-    assert [rank["sharded_count"] for rank in job[2]] == [66, 66]

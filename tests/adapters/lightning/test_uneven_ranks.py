@@ -61,7 +61,10 @@ def test_lengths_that_part_at_a_reload_are_an_error_there_on_every_rank(job):
         assert len(run["batches"]) == 6
 
 
-@pytest.mark.parametrize(("name", "steps"), [("steps", 3), ("padded", math.ceil(1.5 * 7))])
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [("steps", 3), ("padded", math.ceil(1.5 * 7)), ("wrapped", math.ceil(1.5 * 7))],
+)
 def test_ranks_do_not_wait_to_agree_where_they_cannot_differ(job, name, steps):
     for run in runs(job, "uneven", name):
         assert (len(run["batches"]), run["agreements"]) == (steps, 0)

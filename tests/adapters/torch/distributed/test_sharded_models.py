@@ -28,6 +28,7 @@ LAYOUTS = {
     "fsdp2": [4, True, True],
     "fsdp2 nested": [4, True, True],
     "fsdp2 to pairs": [4, True, True],
+    "fsdp2 of a list": [4, True, True],
     "hsdp": [4, True, True],
     "tensor": [1, True, True],
     "tensor in pairs": [2, True, True],
