@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,7 +19,10 @@ Logger = Callable[[Report], None]
 
 
 class Ledger:
-    """Each measurement, each logger and the record can fail alone, and the rest go on."""
+    """Each measurement, each logger and the record can fail alone, and the rest go on.
+
+    Any thread may `add` a span and `flush`.
+    """
 
     def __init__(
         self,
@@ -35,20 +39,23 @@ class Ledger:
         self._steps = 0
         self._unlogged: Step | None = None
         self._notes_written = 0
+        self._lock = threading.RLock()
 
     def add(self, row: Row) -> None:
         call = self.guard.call
-        for name, measurement in self._measurements.items():
-            call(name, measurement.add, row)
-        if isinstance(row, Step):
-            self._steps, self._unlogged = row.step, row
-        elif isinstance(row, Start):
-            self._steps = row.step
-        if self.record is not None:
-            for text in self.guard.notes[self._notes_written :]:
-                self._notes_written += 1
-                call(RECORD, self.record.write, Note(text))
-            call(RECORD, self.record.write, row)
+        with self._lock:
+            for name, measurement in self._measurements.items():
+                call(name, measurement.add, row)
+            if isinstance(row, Step):
+                self._steps, self._unlogged = row.step, row
+            elif isinstance(row, Start):
+                self._steps = row.step
+            if self.record is not None:
+                notes = [] if isinstance(row, Start) else self.guard.notes[self._notes_written :]
+                for text in notes:
+                    self._notes_written += 1
+                    call(RECORD, self.record.write, Note(text))
+                call(RECORD, self.record.write, row)
 
     def metrics(self, whole_run: bool) -> dict[str, float]:
         metrics: dict[str, float] = {}
@@ -71,8 +78,9 @@ class Ledger:
                 self.guard.call(name, logger, report)
 
     def flush(self) -> None:
-        if self.record is not None:
-            self.guard.call(RECORD, self.record.flush)
+        with self._lock:
+            if self.record is not None:
+                self.guard.call(RECORD, self.record.flush)
 
     def close(self) -> None:
         self.log()

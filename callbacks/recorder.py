@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import math
-import os
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, SupportsFloat
+from typing import Any
 
 from steptally import names
 from steptally.callbacks.device import Clock, Probe
+from steptally.callbacks.draft import Draft
 from steptally.callbacks.guard import COUNTING, TIMING
 from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Part, Sync
 from steptally.callbacks.pacer import Standing
 from steptally.callbacks.profiling import Window
-from steptally.callbacks.timeline import Lap, Reading, Timeline
+from steptally.callbacks.spans import Spans
+from steptally.callbacks.timeline import Reading, Timeline, host_time
 from steptally.counts import ParamCount
 from steptally.flops import Flops
 from steptally.position import BatchSize, add_known
@@ -30,30 +28,14 @@ _SCALARS = "reading the loss and the optimizers"
 _PATIENCE_SECONDS = 2.0
 
 
-@dataclass(slots=True)
-class _Draft:
-    """A step that the host has reached and the device may not have."""
-
-    batches: int = 0
-    samples: int | None = 0
-    tokens: int | None = 0
-    losses: list[tuple[SupportsFloat, float]] = field(default_factory=list)
-    rates: dict[str, SupportsFloat] | None = None
-    norms: list[SupportsFloat] | None = None
-    count: ParamCount | None = None
-    laps: list[Lap] | None = None
-    known: dict[str, Any] = field(default_factory=dict)
-    log: bool = False
-    flags: tuple[str, ...] = ()
-    timed: bool = True
-
-
 class Recorder:
     """Turns an adapter's calls into finished rows, in order, without waiting for the device.
 
     The calls are `start`; then for each step any number of `lap`, `batch`, `phase` and `pause`,
-    and one `end_step`; then `close`. Without a clock, the rows have no times. `on_count` hears of
-    the first parameter count and of each change, at once.
+    and one `end_step`; then `close`. `rest` and `resume` may come anywhere in between. Only `phase`
+    and `pause` may be called from other threads. Without a clock, the rows have no times.
+    `on_count` hears of the first parameter count and of each change, at once. `fence` is for a
+    clock whose marks lie behind the user's own queued work only once that has been called.
     """
 
     def __init__(
@@ -66,8 +48,10 @@ class Recorder:
         log_every: int = 50,
         phases: bool = True,
         on_count: Callable[[ParamCount], None] | None = None,
+        fence: Callable[[], None] | None = None,
     ) -> None:
         self.ledger = ledger
+        self.spans = Spans(ledger, self.collect, fence)
         self.window: Window | None = None  #: set before `start`, where steps are to be profiled
         self._guard = ledger.guard
         self._clock = clock
@@ -79,29 +63,55 @@ class Recorder:
         self._counting = Part.WEIGHTS in ledger.parts
         self._training = Part.TRAINING in ledger.parts
         self._timeline: Timeline | None = None
-        self._draft = _Draft()
-        self._pending: deque[_Draft] = deque()
+        self._draft = Draft()
+        self._pending: deque[Draft] = deque()
         self._count: ParamCount | None = None
         self._first = True
         self._look_closely = True
         self._axis = -1
-        self._owner = (os.getpid(), threading.get_ident())
+        self._start = Start()
+        self._collecting = False
 
-    def start(self, start: Start, axis: int | None = None) -> None:
+    def start(self, start: Start, axis: int | None = None, resting: bool = False) -> None:
         """Start the clock. `axis` is the first place on the loggers' x-axis, if not the step."""
-        self._axis = (start.step if axis is None else axis) - 1
-        self.ledger.add(start)
-        if (count := self._recount(started=False)) is not None:
-            self.ledger.add(count)
+        count = self._recount(started=False)
+        self._start, origin = Start(wall_time=time.time()), host_time()
         if self._clock is not None:
-            self._timeline = self._guard.call(TIMING, Timeline, self._clock)
+            self._timeline = self._guard.call(TIMING, Timeline, self._clock, origin, resting)
             if self._clock.blocking and Part.TIME in self.ledger.parts:
                 self._guard.note(
                     "time/<phase> is absent: this device is timed by waiting for it after each "
                     "step, which does not show when it finished a phase."
                 )
-        if self.window is not None:
-            self.window.reach(start.step)
+        self._set_start(start, axis)
+        if count is not None:
+            self.ledger.add(count)
+        self.spans.start(self._timeline, origin, resting)
+        self._reach_first_step()
+
+    def restart(self, start: Start, axis: int | None = None) -> None:
+        """Before any step, replace what `start` was told. The clock runs on."""
+        self._set_start(start, axis)
+        self._reach_first_step()
+
+    def _set_start(self, start: Start, axis: int | None) -> None:
+        self._axis = (start.step if axis is None else axis) - 1
+        self._start = start._replace(wall_time=self._start.wall_time)
+        self.ledger.add(self._start)
+
+    def _reach_first_step(self) -> None:
+        """A profile of the first steps leaves out the rest before them."""
+        if self.window is not None and self._first and not self.spans.resting:
+            self.window.reach(self._start.step)
+
+    def rest(self) -> None:
+        """The program has left its loop. Until `resume`, time belongs to no step."""
+        self.spans.set_resting(True)
+
+    def resume(self) -> None:
+        if self.spans.resting:
+            self.spans.set_resting(False)
+            self._reach_first_step()
 
     def lap(self, phase: str) -> None:
         """Name the time since the previous lap."""
@@ -125,33 +135,32 @@ class Recorder:
         if self.window is not None:
             self.window.leave()
 
-    def phase(self, name: str) -> contextlib.AbstractContextManager[None]:
-        """A part of a step that the user names. It lies over the laps."""
-        return self._span(f"user_{name}" if name in names.PHASES else name, pause=False)
+    def phase(
+        self, name: str, parent: str | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """A stretch that the user names, also as a decorator. It lies over the laps.
+
+        `parent` is the phase that it lies under, where that runs in another thread or process.
+        """
+        return self._span(str(name), False, None if parent is None else str(parent))
 
     def pause(self, name: str) -> contextlib.AbstractContextManager[None]:
-        """Time that belongs to no step."""
-        return self._span(name, pause=True)
+        """Time that belongs to no step. In another thread the step goes on, so it is a phase."""
+        return self._span(str(name), True, None)
 
     @contextlib.contextmanager
-    def _span(self, name: str, pause: bool) -> Iterator[None]:
-        if self._owner != (os.getpid(), threading.get_ident()):
-            self._guard.note(f"{name!r} is not timed where it runs outside the training thread.")
-            yield
+    def _span(self, name: str, pause: bool, parent: str | None) -> Iterator[None]:
+        if not self.spans.in_training_thread:
+            with self.spans.on_host(name, parent):
+                yield
             return
-        span = None
-        if self._timeline is not None:
-            span = self._guard.call(TIMING, self._timeline.open, str(name), pause)
-            if pause:  # it may be long, and the run may be killed in it
-                self.collect()
-                self.ledger.flush()
-        self.enter_range(str(name))
+        span = self.spans.open(name, pause, parent)
+        self.enter_range(name if pause else names.user_phase(name))
         try:
             yield
         finally:
             self.leave_range()
-            if span is not None and self._timeline is not None:
-                self._guard.call(TIMING, self._timeline.close, span)
+            self.spans.end(span)
 
     def batch(self, size: BatchSize, loss: Any = None, loss_scale: float = 1.0) -> None:
         """A batch has been trained on. Its loss, still on the device, is `loss * loss_scale`."""
@@ -194,7 +203,7 @@ class Recorder:
         """The step's work has been queued. By default its place on the x-axis is its index."""
         if self.is_profiling:
             self.flag(names.PROFILE)
-        draft, self._draft = self._draft, _Draft()
+        draft, self._draft = self._draft, Draft()
         call, probe, every = self._guard.call, self._probe, self._log_every
         axis = standing.step - 1 if axis is None else axis
         due = every > 0 and (axis + 1) // every > (self._axis + 1) // every
@@ -220,8 +229,9 @@ class Recorder:
             if thorough:
                 draft.known["peak_memory"] = call("reading memory", probe.peak_memory)
         self._axis, self._first, self._look_closely = axis, False, False
+        draft.beside = self.spans.end_step()
         if self._timeline is not None:
-            draft.laps = call(TIMING, self._timeline.cut, self._wait)
+            draft.mark = call(TIMING, self._timeline.end_step, self._wait)
         self._pending.append(draft)
         self.collect()
         if self.window is not None:
@@ -238,35 +248,37 @@ class Recorder:
         return count
 
     def collect(self, wait: bool = False) -> None:
-        """Pass on the steps that the device has finished; with `wait`, all of them."""
-        while self._pending:
-            draft = self._pending[0]
-            reading = self._read(draft.laps, wait)
-            if reading is None and draft.laps is not None and TIMING not in self._guard.failed:
-                return
-            self._finish(self._pending.popleft(), reading)
+        """Pass on the steps and spans that the device has finished; with `wait`, all steps."""
+        if self._collecting:  # a logger of the user's has opened a phase
+            return
+        self._collecting = True
+        try:
+            if self._timeline is not None:
+                self._read(self._timeline, wait)
+            while self._pending and self._timeline is None:
+                self._finish(self._pending.popleft(), None)
+        finally:
+            self._collecting = False
 
-    def _read(self, laps: list[Lap] | None, wait: bool) -> Reading | None:
-        if laps is None or self._timeline is None:
-            return None
-        if wait:
-            self._guard.call(TIMING, self._timeline.clock.wait, laps[-1][0])
-        reading = self._guard.call(TIMING, self._timeline.read, laps)
+    def _read(self, timeline: Timeline, wait: bool) -> None:
+        if wait and self._pending:
+            self._guard.call(TIMING, timeline.clock.wait, self._pending[-1].mark)
+        self._guard.call(TIMING, timeline.read)
+        while timeline.done:
+            if isinstance(done := timeline.done.popleft(), Reading):
+                self._finish(self._pending.popleft(), done)
+            else:
+                self.ledger.add(done)
         if TIMING in self._guard.failed:
             self._timeline = None
-        for span in reading.spans if reading else ():
-            self.ledger.add(span)
-        return reading
 
-    def _finish(self, draft: _Draft, reading: Reading | None) -> None:
+    def _finish(self, draft: Draft, reading: Reading | None) -> None:
         fields = draft.known
         if reading is not None and draft.timed:
-            fields.update(start=reading.start, end=reading.end, time=sum(reading.phases.values()))
-            fields["phases"] = reading.phases if self._phases else None
-            fields["user_phases"] = reading.user_phases or None
+            fields.update(draft.times(reading, self._phases))
         if self._training:
             # With no reading, a copy from the device may still be under way.
-            fields.update(self._guard.call(_SCALARS, _scalars, draft, reading is not None) or {})
+            fields.update(self._guard.call(_SCALARS, draft.scalars, reading is not None) or {})
         if draft.count is not None:
             self.ledger.add(draft.count)
         self.ledger.add(
@@ -280,38 +292,31 @@ class Recorder:
         call = self._guard.call
         if self.window is not None:
             self.window.close()
-        tail = call(TIMING, self._timeline.cut, completed) if self._timeline else None
-        self.collect()
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while self._pending and time.monotonic() < deadline:
-            time.sleep(0.01)
-            self.collect()
+        end = self._run_out(completed)
         if self._pending:
             self._guard.note("the last steps have no times: the device did not finish them.")
-            self._timeline = None
-        while self._pending:
-            self._finish(self._pending.popleft(), None)
-        reading = self._read(tail, wait=False)
         self._timeline = None
+        self.spans.close()
+        self.collect()
         memory = call("reading memory", self._probe.peak_memory) if self._training else None
         # An exception can leave the model in the middle of a step, with layers toggled off.
         if completed and self._counting and call(COUNTING, self._probe.changed, True):
             count = self._recount(started=True)
             if count is not None:
                 self.ledger.add(count)
-        self.ledger.add(End(completed, reading.end if reading else None, memory))
+        self.ledger.add(End(completed, end, memory))
         self.ledger.close()
 
-
-def _scalars(draft: _Draft, arrived: bool) -> dict[str, Any]:
-    rates, norms = draft.rates or {}, draft.norms or []
-    if not arrived:
-        values = [*(loss for loss, _ in draft.losses), *rates.values(), *norms]
-        if not all(isinstance(value, float) for value in values):
-            return {}
-    losses = [float(loss) * scale for loss, scale in draft.losses]
-    return {
-        "loss": sum(losses) / len(losses) if losses else None,
-        "learning_rates": {group: float(rate) for group, rate in rates.items()} or None,
-        "gradient_norm": math.hypot(*map(float, norms)) if norms else None,
-    }
+    def _run_out(self, wait: bool) -> float | None:
+        """Read the last marks, and give the time at which the run ends."""
+        if (timeline := self._timeline) is None:
+            return None
+        self._guard.call(TIMING, timeline.stamp, None)
+        if wait:
+            self._guard.call(TIMING, timeline.wait)
+        self.collect()
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while self._timeline is not None and timeline.unread and time.monotonic() < deadline:
+            time.sleep(0.01)
+            self.collect()
+        return None if self._timeline is None or timeline.unread else timeline.now

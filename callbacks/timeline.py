@@ -2,118 +2,203 @@
 
 from __future__ import annotations
 
+import enum
+import threading
+from collections import deque
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from steptally.callbacks.device import Clock
-from steptally.names import OTHER
+from steptally import names
+from steptally.callbacks.device import Clock, HostClock
 from steptally.rows import Span
 
+host_time = HostClock().mark
 
-@dataclass(eq=False)
+
+@dataclass(eq=False, slots=True)
 class OpenSpan:
     name: str
     pause: bool
     parent: str | None
+    resting: bool
     start: float | None = None
     time: float = 0.0
 
 
-#: A mark, the phase that it ends (None: that of the next lap), the spans open up to it, and the
-#: one among them that it closes. A plain tuple, since a step makes ten of them.
-Lap = tuple[Any, str | None, tuple[OpenSpan, ...], OpenSpan | None]
+@dataclass(eq=False, slots=True)
+class Moment:
+    """A point in the program that a timer holds on to. Both times are on the host's clock."""
+
+    host: float  #: when the host was there
+    device: float | None = None  #: when the device was, once its mark has been read
+    parent: str | None = None  #: the innermost span that was open
+
+
+class Interval(NamedTuple):
+    """From a timer's start to its stop."""
+
+    name: str
+    first: Moment
+    last: Moment
+
+    def bounds(self) -> tuple[float, float]:
+        """On the device's time, but for an end that the device did not see."""
+        first, last = self.first, self.last
+        end = last.host if last.device is None else last.device
+        start = first.host if first.device is None or first.device > end else first.device
+        return min(start, end), end
+
+    def row(self, origin: float, thread: str) -> Span:
+        start, end = self.bounds()
+        parent, time = self.first.parent, end - start
+        return Span(self.name, False, parent, start - origin, end - origin, time, thread, True)
+
+
+class _Border(enum.Enum):
+    STEP = enum.auto()
+    REST = enum.auto()
+    RESUME = enum.auto()
+
+
+_Ending = OpenSpan | Moment | Interval | _Border
+
+#: A mark, the phase that it ends (None: that of the next lap), the spans open up to it, and what
+#: else ends at it. A plain tuple, since a step makes ten of them.
+Lap = tuple[Any, str | None, tuple[OpenSpan, ...], _Ending | None]
 
 
 class Reading(NamedTuple):
-    """The times of one run of laps."""
+    """The times of one step."""
 
     start: float
     end: float
     phases: dict[str, float]
     user_phases: dict[str, float]
-    spans: list[Span]
+    rest: float
 
 
 class Timeline:
-    """Every moment belongs to exactly one lap, so the phases and pauses add up to the wall time."""
+    """Every moment belongs to one lap, so phases, pauses and rests add up to the wall time.
 
-    def __init__(self, clock: Clock) -> None:
+    It serves the training thread alone. `origin` is the host's time as it is made.
+    """
+
+    def __init__(self, clock: Clock, origin: float, resting: bool) -> None:
         self.clock = clock
-        self._laps: list[Lap] = []
+        self.unread: deque[Lap] = deque()
+        self.done: deque[Span | Reading] = deque()  #: in order, for the recorder to take
+        self.now = 0.0  #: the time of the last mark that has been read
+        self._origin = origin
+        self._thread = threading.current_thread().name
+        # Where the host is.
         self._open: tuple[OpenSpan, ...] = ()
+        self._resting = resting
+        self._set_state()
+        # Where the device is, as far as has been read.
         self._read_mark = clock.mark()
-        self._read_time = 0.0
-        self._lapping = not clock.blocking
+        self._read_resting = resting
+        self._step_start = self._unnamed = self._rest = 0.0
+        self._phases: dict[str, float] = {}
+        self._user_phases: dict[str, float] = {}
+
+    def _set_state(self) -> None:
+        self.in_step = not (self._resting or any(span.pause for span in self._open))
+        self._lapping = self.in_step and not self.clock.blocking
+
+    def _mark(self, phase: str | None, ending: _Ending | None) -> Any:
+        mark = self.clock.mark()
+        self.unread.append((mark, phase, self._open, ending))
+        return mark
+
+    @property
+    def innermost(self) -> str | None:
+        return self._open[-1].name if self._open else None
 
     def lap(self, phase: str) -> None:
-        """Name the time since the previous lap. Inside a pause, this does nothing."""
+        """Name the time since the previous lap. In a pause or a rest, this does nothing."""
         if self._lapping:
-            self._laps.append((self.clock.mark(), phase, self._open, None))
+            self.unread.append((self.clock.mark(), phase, self._open, None))
 
-    def open(self, name: str, pause: bool) -> OpenSpan | None:
-        if not (pause or self._lapping):
+    def open(self, name: str, pause: bool, parent: str | None) -> OpenSpan | None:
+        if self.clock.blocking and self.in_step and not pause:
             return None
-        span = OpenSpan(name, pause, self._open[-1].name if self._open else None)
-        self._mark_border(None, (*self._open, span))
+        span = OpenSpan(name, pause, self.innermost if parent is None else parent, self._resting)
+        self._mark(None, None)
+        self._open += (span,)
+        self._set_state()
         return span
 
     def close(self, span: OpenSpan) -> None:
-        self._mark_border(span, tuple(other for other in self._open if other is not span))
+        self._mark(None, span)
+        self._open = tuple(other for other in self._open if other is not span)
+        self._set_state()
 
-    def _mark_border(self, closes: OpenSpan | None, now_open: tuple[OpenSpan, ...]) -> None:
-        self._laps.append((self.clock.mark(), None, self._open, closes))
-        self._open = now_open
-        self._lapping = not (self.clock.blocking or any(span.pause for span in now_open))
+    def set_resting(self, resting: bool) -> None:
+        # What the loop did just before a rest is no part of the first lap after it.
+        self._mark(names.OTHER if resting else None, _Border.REST if resting else _Border.RESUME)
+        self._resting = resting
+        self._set_state()
 
-    def cut(self, wait: bool) -> list[Lap]:
-        """End a step, and hand over its laps for `read`."""
-        mark = self.clock.mark()
+    def stamp(self, ending: Moment | Interval | None) -> Any:
+        """Mark a point that leaves the laps around it as they are."""
+        return self._mark(None, ending)
+
+    def end_step(self, wait: bool) -> Any:
+        mark = self._mark(names.OTHER, _Border.STEP)
         if wait:
             self.clock.wait(mark)
-        laps, self._laps = self._laps, []
-        laps.append((mark, OTHER, self._open, None))
-        return laps
+        return mark
 
-    def read(self, laps: list[Lap]) -> Reading | None:
-        """The times of the oldest unread cut, or None while the device is still working on it."""
-        elapsed = self.clock.elapsed
-        if elapsed(self._read_mark, laps[-1][0]) is None:
-            return None
-        start = now = self._read_time
-        previous = self._read_mark
-        phases: dict[str, float] = {}
-        user_phases: dict[str, float] = {}
-        spans = []
-        unnamed = 0.0
-        for mark, phase, inside, closes in laps:
-            seconds = elapsed(previous, mark)
-            if seconds is None:
-                raise RuntimeError("the device reached its marks out of order")
-            if not (inside and _charge(inside, now, seconds, user_phases)):
-                unnamed += seconds
+    def wait(self) -> None:
+        """Block until every mark can be read."""
+        if self.unread:
+            self.clock.wait(self.unread[-1][0])
+
+    def read(self) -> None:
+        """Turn the marks that the device has passed into times. Never blocks."""
+        elapsed, unread = self.clock.elapsed, self.unread
+        while unread and (seconds := elapsed(self._read_mark, unread[0][0])) is not None:
+            self._read_mark, phase, inside, ending = unread.popleft()
+            if not (inside and self._charge(inside, seconds)):
+                if self._read_resting:
+                    self._rest += seconds
+                else:
+                    self._unnamed += seconds
+            self.now += seconds
             if phase is not None:
-                phases[phase] = phases.get(phase, 0.0) + unnamed
-                unnamed = 0.0
-            previous, now = mark, now + seconds
-            if closes is not None and closes.start is not None:
-                spans.append(
-                    Span(closes.name, closes.pause, closes.parent, closes.start, now, closes.time)
-                )
-        self._read_mark, self._read_time = previous, now
-        return Reading(start, now, phases, user_phases, spans)
+                self._phases[phase] = self._phases.get(phase, 0.0) + self._unnamed
+                self._unnamed = 0.0
+            if ending is not None:
+                self._end(ending)
 
+    def _charge(self, inside: tuple[OpenSpan, ...], seconds: float) -> bool:
+        """Add a lap to the spans around it, and say whether it was paused."""
+        for span in inside:
+            if span.start is None:
+                span.start = self.now
+        for span in reversed(inside):
+            span.time += seconds
+            if span.pause:
+                return True
+        if not self._read_resting:
+            for name in dict.fromkeys(names.user_phase(span.name) for span in inside):
+                self._user_phases[name] = self._user_phases.get(name, 0.0) + seconds
+        return False
 
-def _charge(
-    inside: tuple[OpenSpan, ...], now: float, seconds: float, user_phases: dict[str, float]
-) -> bool:
-    """Add a lap to the spans around it, and say whether it was paused."""
-    for span in inside:
-        if span.start is None:
-            span.start = now
-    pauses = [span for span in inside if span.pause]
-    for span in pauses[-1:] or inside:
-        span.time += seconds
-    if not pauses:
-        for name in dict.fromkeys(span.name for span in inside):
-            user_phases[name] = user_phases.get(name, 0.0) + seconds
-    return bool(pauses)
+    def _end(self, ending: _Ending) -> None:
+        now = self.now
+        if ending is _Border.STEP:
+            self.done.append(
+                Reading(self._step_start, now, self._phases, self._user_phases, self._rest)
+            )
+            self._step_start, self._phases, self._user_phases, self._rest = now, {}, {}, 0.0
+        elif isinstance(ending, _Border):
+            self._read_resting = ending is _Border.REST
+        elif isinstance(ending, Moment):
+            ending.device = self._origin + now
+        elif isinstance(ending, Interval):
+            ending.last.device = self._origin + now
+            self.done.append(ending.row(self._origin, self._thread))
+        elif ending.start is not None:
+            row = (ending.name, ending.pause, ending.parent, ending.start, now, ending.time)
+            self.done.append(Span(*row, self._thread, resting=ending.resting or None))

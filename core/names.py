@@ -36,6 +36,9 @@ COMPUTE = "compute"
 OTHER = "other"
 #: The phases that add up to the step time, in the order in which they are shown.
 PHASES = (DATA, TRANSFER, FORWARD, BACKWARD, OPTIMIZER, COMPUTE, OTHER)
+#: The end of backward, from this rank's last gradient until all ranks have exchanged theirs. It is
+#: a lap and a field of the step's row. As a phase, it is part of backward.
+WAIT = "wait"
 
 VALIDATION = "validation"
 CHECKPOINT = "checkpoint"
@@ -46,3 +49,8 @@ PROFILE = "profile"
 WARMUP = "warmup"
 COMPILE = "compile"
 COUNTING = "counting"
+
+
+def user_phase(name: str) -> str:
+    """What a phase of the user's is called beside the standard ones, as in `time/user_data`."""
+    return f"user_{name}" if name in PHASES else name

@@ -83,7 +83,7 @@ class RecordWriter:
         line = {"kind": KINDS[type(row)]}
         line.update({name: value for name, value in fields.items() if value is not None})
         if not isinstance(row, Step):
-            line["thread"] = threading.current_thread().name
+            line.setdefault("thread", threading.current_thread().name)
         try:
             self._lines.append(_encode(line))
         except ValueError:

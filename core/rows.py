@@ -13,7 +13,10 @@ from steptally.counts import ParamCount
 
 
 class Start(NamedTuple):
-    """The first row: the totals that an earlier attempt left, and what is known up front."""
+    """The first row: the totals that an earlier attempt left, and what is known up front.
+
+    Before the first step another may follow, which replaces it.
+    """
 
     step: int = 0
     samples: int | None = 0
@@ -22,6 +25,7 @@ class Start(NamedTuple):
     validation_time: float | None = None  #: of one validation, as far as a trial run can tell
     #: True where no schedule of validations is known, so pauses are expected at their rate so far
     pauses_recur: bool | None = None
+    wall_time: float | None = None  #: the Unix time from which `start` and `end` count
 
 
 class Step(NamedTuple):
@@ -32,7 +36,7 @@ class Step(NamedTuple):
     flags: tuple[str, ...] = ()  #: any flag keeps the step out of the averages of time
     start: float | None = None
     end: float | None = None
-    time: float | None = None  #: from start to end, less the pauses
+    time: float | None = None  #: from start to end, less the pauses and the rest
     phases: Mapping[str, float] | None = None
     user_phases: Mapping[str, float] | None = None
     batches: int = 1
@@ -49,17 +53,22 @@ class Step(NamedTuple):
     flops: Mapping[str, float] | None = None  #: the model's on one device, by dtype
     recomputed_flops: Mapping[str, float] | None = None
     module_flops: Mapping[str, float] | None = None
+    wait: float | None = None  #: the part of backward after this rank's gradients were computed
+    rest: float | None = None  #: outside the loop, from start to end, less the pauses
 
 
 class Span(NamedTuple):
-    """One pause, or one of the user's phases."""
+    """One pause, one of the user's phases, or one interval of a timer."""
 
     name: str
     pause: bool
     parent: str | None
     start: float
     end: float
-    time: float  #: from start to end, less the pauses inside it
+    time: float  #: from start to end, less the pauses inside it; a timer keeps those
+    thread: str | None = None
+    timer: bool | None = None
+    resting: bool | None = None  #: True if the training thread began it outside the loop
 
 
 class Compilation(NamedTuple):

@@ -6,6 +6,9 @@ from steptally import names
 from steptally.callbacks.measurements.base import Ratio, known, ordinary_time
 from steptally.rows import End, Row, Span, Start, Step
 
+#: Pauses that do not recur.
+_ONCE = (names.PEAK_BENCHMARK, names.PROFILE)
+
 
 class Progress:
     def __init__(self) -> None:
@@ -18,11 +21,14 @@ class Progress:
 
     def add(self, row: Row) -> None:
         if isinstance(row, Step):
+            if self._step is not None:  # the rest before the first step does not recur
+                self._paused += row.rest or 0.0
             self._step = row
             if (seconds := ordinary_time(row)) is not None:
                 self._step_time.add(seconds)
         elif isinstance(row, Span) and row.pause:
-            if row.name not in (names.PEAK_BENCHMARK, names.PROFILE):  # these do not recur
+            before_the_loop = row.resting and self._step is None
+            if not (before_the_loop or row.name in _ONCE):
                 self._paused += row.time
             if row.name == names.VALIDATION:
                 self._validation_time.add(row.time)

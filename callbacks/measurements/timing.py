@@ -19,7 +19,7 @@ class Timing:
 
     def add(self, row: Row) -> None:
         if isinstance(row, Step | Span | End) and row.end is not None:
-            self._wall_time = row.end
+            self._wall_time = max(self._wall_time, row.end)  # threads' rows are not in order
         if not isinstance(row, Step):
             self._recompilations += isinstance(row, Compilation) and row.cause is not None
             return

@@ -1,82 +1,20 @@
 """The recorder and the pacer under a hand-written loop, as a JAX or torch adapter drives them."""
 
 import math
-import threading
 import tracemalloc
 import warnings
 
 import pytest
 from pytest import approx
 
-from steptally import ParamCount, TallyWarning
-from steptally.budget import Budget, EpochShape
+from steptally import TallyWarning
 from steptally.callbacks.guard import Guard
 from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Part
-from steptally.callbacks.pacer import Pacer
-from steptally.callbacks.recorder import Recorder
-from steptally.loggers.foreign import writer_for
-from steptally.position import BatchSize
 from steptally.record import KINDS, RecordWriter
-from steptally.rows import Start
-from support.devices import AsyncDevice, LateScalar
+from support.devices import AsyncDevice
 from support.readers import Logged, record_rows
-
-
-class ScriptedProbe:
-    def __init__(self, device):
-        self.device = device
-
-    def changed(self, thorough):
-        return False
-
-    def count(self, started):
-        return ParamCount(9, 2, {"dense": 9})
-
-    def fetch(self, scalar):
-        return LateScalar(self.device, scalar)
-
-    def learning_rates(self):
-        return {"dense": 0.1}
-
-    def gradient_norms(self):
-        return []
-
-    def peak_memory(self):
-        return None
-
-
-class Loop:
-    """Ten batches an epoch, of 8 samples and 80 tokens each."""
-
-    def __init__(self, epochs=1.2, accumulate=1, device=None, record=None, loggers=(), **options):
-        self.device = device or AsyncDevice()
-        self.accumulate = accumulate
-        self.pacer = Pacer(Budget.of(epochs, None, None))
-        self.pacer.plan([EpochShape(10, accumulate)])
-        writers = {f"logger {n}": writer_for(x).write for n, x in enumerate(loggers, 1)}
-        self.ledger = Ledger(Part.ALL, Guard(), record, writers)
-        self.recorder = Recorder(self.ledger, self.device, ScriptedProbe(self.device), **options)
-        self.recorder.start(Start())
-
-    def batch(self, load=0.0, compute=1.0, loss=1.0):
-        size, batch = BatchSize(8, 80), self.pacer.position.batch + 1
-        self.device.host_work(load)
-        self.recorder.lap("data")
-        self.device.launch(compute)
-        self.recorder.lap("compute")
-        self.recorder.batch(size, loss)
-        ends_step = batch % self.accumulate == 0 or batch == 10
-        self.pacer.advance(size, ends_step=ends_step, ends_epoch=batch == 10)
-        if ends_step:
-            self.recorder.end_step(self.pacer.standing())
-
-    def run(self, **work):
-        while not self.pacer.finished:
-            self.batch(**work)
-        self.waits_before_close = self.device.waits
-        self.recorder.close()
-        return self.ledger.summary()
+from support.scripted import Loop
 
 
 def test_deferred_mode_reports_device_time_and_never_waits():
@@ -155,22 +93,6 @@ def test_user_phases_nest_lie_over_the_others_and_leave_out_pauses():
     summary = loop.ledger.summary()
     assert (summary["time/encode"], summary["time/user_data"]) == (2.5, 1.5)
     assert (summary["time/compute"], summary["time/data"], summary["step_time"]) == (3.5, 0, 3.5)
-
-
-def test_a_pause_in_another_thread_does_not_stop_the_clock():
-    loop = Loop()
-    loop.batch()
-
-    def upload():
-        with loop.recorder.pause("upload"):
-            loop.device.launch(11)
-
-    thread = threading.Thread(target=upload)
-    thread.start()
-    thread.join()
-    summary = loop.run()
-    assert summary["step_time"] == 2.0
-    assert "outside the training thread" in summary["notes"][0]
 
 
 def test_a_device_that_must_be_waited_for_has_step_times_and_no_phases():

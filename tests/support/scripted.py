@@ -1,0 +1,88 @@
+"""The recorder and the pacer under a hand-written loop, on a simulated device."""
+
+import threading
+
+from steptally import ParamCount
+from steptally.budget import Budget, EpochShape
+from steptally.callbacks.guard import Guard
+from steptally.callbacks.ledger import Ledger
+from steptally.callbacks.options import Part
+from steptally.callbacks.pacer import Pacer
+from steptally.callbacks.recorder import Recorder
+from steptally.loggers.foreign import writer_for
+from steptally.position import BatchSize
+from steptally.rows import Start
+from support.devices import AsyncDevice, LateScalar
+
+
+class ScriptedProbe:
+    def __init__(self, device):
+        self.device = device
+
+    def changed(self, thorough):
+        return False
+
+    def count(self, started):
+        return ParamCount(9, 2, {"dense": 9})
+
+    def fetch(self, scalar):
+        return LateScalar(self.device, scalar)
+
+    def learning_rates(self):
+        return {"dense": 0.1}
+
+    def gradient_norms(self):
+        return []
+
+    def peak_memory(self):
+        return None
+
+
+class Loop:
+    """Ten batches an epoch, of 8 samples and 80 tokens each."""
+
+    size = BatchSize(8, 80)
+
+    def __init__(
+        self,
+        epochs=1.2,
+        accumulate=1,
+        device=None,
+        record=None,
+        loggers=(),
+        resting=False,
+        **options,
+    ):
+        self.device = device or AsyncDevice()
+        self.accumulate = accumulate
+        self.pacer = Pacer(Budget.of(epochs, None, None))
+        self.pacer.plan([EpochShape(10, accumulate)])
+        writers = {f"logger {n}": writer_for(x).write for n, x in enumerate(loggers, 1)}
+        self.ledger = Ledger(Part.ALL, Guard(), record, writers)
+        self.recorder = Recorder(self.ledger, self.device, ScriptedProbe(self.device), **options)
+        self.recorder.start(Start(pauses_recur=True), resting=resting)
+
+    def batch(self, load=0.0, compute=1.0, loss=1.0):
+        size, batch = self.size, self.pacer.position.batch + 1
+        self.device.host_work(load)
+        self.recorder.lap("data")
+        self.device.launch(compute)
+        self.recorder.lap("compute")
+        self.recorder.batch(size, loss)
+        ends_step = batch % self.accumulate == 0 or batch == 10
+        self.pacer.advance(size, ends_step=ends_step, ends_epoch=batch == 10)
+        if ends_step:
+            self.recorder.end_step(self.pacer.standing())
+
+    def run(self, **work):
+        while not self.pacer.finished:
+            self.batch(**work)
+        self.waits_before_close = self.device.waits
+        self.recorder.close()
+        return self.ledger.summary()
+
+
+def in_thread(function, name="loader"):
+    thread = threading.Thread(target=function, name=name)
+    thread.start()
+    thread.join()
