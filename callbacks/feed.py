@@ -7,11 +7,12 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from steptally.budget import EpochShape, count_batches
-from steptally.callbacks import loaders
+from steptally.budget import EpochShape
+from steptally.callbacks import lengths, loaders
 from steptally.callbacks.guard import Guard
+from steptally.callbacks.loop_pacers import LoopPacer
 from steptally.callbacks.options import Options
-from steptally.callbacks.pacer import CarryingPacer
+from steptally.callbacks.peers import Numbers, Peers
 from steptally.errors import ConfigError
 from steptally.position import BatchSize, Position
 
@@ -24,12 +25,16 @@ class Layout(NamedTuple):
     batches: int | None = None  #: in an epoch
     declared: bool = False  #: one pass over the loader may be longer or shorter than that
     sliceable: bool = False  #: `loader[n:]` is the same loader, less its first n batches
+    set_epoch: Callable[[int], None] | None = None  #: where it keeps a count of its own
+    skip: Callable[[int], Any] | None = None  #: gives it without its first batches
+    at_end: Callable[[], bool] | None = None  #: whether the batch just drawn was its last
 
 
 class Feed:
     """Its caller counts each batch in the pacer before it draws the next.
 
-    Without a budget it makes one pass, and does nothing to the loader.
+    Without a budget it makes one pass, and does nothing to the loader. `peers` are the ranks that
+    must take the same steps.
     """
 
     def __init__(
@@ -37,9 +42,10 @@ class Feed:
         data: Any,
         layout: Layout,
         options: Options,
-        pacer: CarryingPacer,
+        pacer: LoopPacer,
         guard: Guard,
         size_of: Callable[[Any], BatchSize],
+        peers: Peers | None = None,
     ) -> None:
         if not (isinstance(data, Iterable) or hasattr(data, "__getitem__") or callable(data)):
             raise ConfigError(
@@ -54,6 +60,9 @@ class Feed:
         self._size_of = size_of
         self._pass: Iterator[Any] | None = None
         self._unused: list[Any] = []
+        self._peers = peers
+        self._own = EpochShape()
+        self._heard: dict[Numbers, list[Numbers]] = {}
 
     def start(self) -> None:
         """Plan the run, and go to where an unbroken one would be."""
@@ -80,37 +89,38 @@ class Feed:
     def plan(self, batch_size: int | None) -> None:
         """`batch_size` is that of a full batch on this process."""
         options, pacer = self._options, self._pacer
-        batches, declared = self._length(batch_size)
-        if batches == 0 and pacer.budget is not None:
-            raise loaders.no_batches(pacer.budget)
+        batches, declared = lengths.epoch_length(
+            self.data,
+            options,
+            batch_size,
+            pacer.replicas,
+            self._layout.batches,
+            self._layout.declared,
+        )
         regular = options.batch_size_fn is None
         samples = None
-        if batches and regular and (pacer.batches or (pacer.budget and pacer.budget.samples)):
+        in_samples = pacer.budget is not None and pacer.budget.samples is not None
+        if in_samples and pacer.replicas > 1 and isinstance(self.data, list | tuple):
+            sizes = [self._size_of(batch).samples for batch in self.data]
+            samples = None if None in sizes else sum(filter(None, sizes)) * pacer.replicas
+        elif batches and regular and (pacer.batches or in_samples):
             samples = loaders.samples_per_epoch(
                 self.data, batches, pacer.replicas, options.dataset_size
             )
         full_batch = batch_size * pacer.replicas if batch_size else None
-        pacer.plan([EpochShape(batches, 1, full_batch, samples, declared)], regular=regular)
+        self._own = EpochShape(batches, 1, full_batch, samples, declared)
+        shape = self._agree()
+        if batches == 0 and pacer.budget is not None:
+            raise loaders.no_batches(pacer.budget)
+        pacer.plan([shape], regular=regular)
 
-    def _length(self, batch_size: int | None) -> tuple[int | None, bool]:
-        options = self._options
-        stated = [] if options.batches_per_epoch is None else [options.batches_per_epoch]
-        if options.dataset_size is not None:
-            if not batch_size:
-                raise ConfigError(
-                    f"dataset_size={options.dataset_size} needs the size of a batch, and the "
-                    "first one does not show it. Pass batch_size_fn=, or batches_per_epoch=."
-                )
-            size, replicas = options.dataset_size, self._pacer.replicas
-            stated = [count_batches(size, batch_size, replicas, loaders.drops_last(self.data))]
-            stated.append(size // replicas // batch_size)  # the data may leave out a short batch
-        if (length := loaders.length_of(self.data)) is not None:
-            if stated and length not in stated:
-                raise loaders.contradicted_length(options, stated[0], length, "in the loader")
-            return length, False
-        if stated and self._layout.batches not in stated:
-            return stated[0], True
-        return self._layout.batches, self._layout.declared
+    def _agree(self) -> EpochShape:
+        budget = self._pacer.budget
+        if self._peers is None or budget is None or self._pacer.replicas == 1:
+            return self._own
+        if (mine := lengths.numbers_of(self._own)) not in self._heard:
+            self._heard[mine] = self._peers.agree(str(budget), mine)
+        return lengths.common_shape(self._own, self._heard[mine], budget, self.data)
 
     def _peek(self) -> Any:
         self._pass = self._open(0)
@@ -125,10 +135,14 @@ class Feed:
             loaders.set_epoch(data, epoch)
             if hasattr(data, "set_epoch"):
                 data.set_epoch(epoch)
+            if self._layout.set_epoch is not None:
+                self._layout.set_epoch(epoch)
         if skip and self._layout.sliceable:
             data, skip = data[skip:], 0
         elif skip and loaders.skip_batches(data, epoch, skip):
             skip = 0
+        elif skip and self._layout.skip is not None:
+            data, skip = self._layout.skip(skip), 0
         return itertools.islice(data, skip, None)
 
     def _seek(self) -> None:
@@ -152,18 +166,30 @@ class Feed:
             epoch, batch = 0, done
         else:
             return self._replay(done)
-        samples = None
-        if shape.samples is not None and shape.batch_size is not None:
+        samples, tokens = pacer.position.samples, pacer.position.tokens
+        if samples is None and shape.samples is not None and shape.batch_size is not None:
             samples = epoch * shape.samples + batch * shape.batch_size
-        pacer.position = Position(steps, epoch, batch, samples=samples, tokens=None)
+        pacer.position = Position(steps, epoch, batch, samples=samples, tokens=tokens)
         self._pass, self._unused = self._open(epoch, batch), []
         return None
 
     def _replay(self, batches: int) -> None:
-        pacer = self._pacer
+        pacer, steps = self._pacer, self._pacer.position.steps
         pacer.position, pacer.batches = Position(), 0
-        while pacer.batches < batches:
-            pacer.count(self._size_of(self._next()))
+        while pacer.batches < batches or pacer.position.steps < steps:
+            pacer.count(self._size_of(self._next()), self.ends_pass())
+
+    def ends_pass(self) -> bool:
+        """Whether the batch just drawn is a last one that only the data itself can show."""
+        pacer = self._pacer
+        if not pacer.has_short_steps or pacer.shape.batches or self._pass is None:
+            return False
+        if self._layout.at_end is not None:
+            return self._layout.at_end()
+        if pacer.replicas > 1:  # the ranks' data may end apart, and their steps must not
+            return False
+        self._unused = self._unused or list(itertools.islice(self._pass, 1))
+        return not self._unused
 
     def put_back(self, batch: Any) -> None:
         """The loop was left before it trained on this batch."""
@@ -188,9 +214,10 @@ class Feed:
             if at.batch == 0 or isinstance(self.data, Iterator):
                 instead = "a list, a loader, or a function that returns a new iterator"
                 raise loaders.ran_out(budget, at.steps, instead)
-            repeats = self._layout.declared and self._layout.batches == pacer.shape.batches
-            if at.epoch == 0 and pacer.shape.batches not in (None, at.batch) and not repeats:
-                self._guard.warn(loaders.wrong_length(at.batch, pacer.shape.batches))
+            length = self._own.batches
+            repeats = self._layout.declared and self._layout.batches == length
+            if at.epoch == 0 and length not in (None, at.batch) and not repeats:
+                self._guard.warn(loaders.wrong_length(at.batch, length))
             pacer.enter_epoch(at.epoch + 1)
 
 

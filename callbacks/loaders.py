@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from steptally.budget import Budget
 from steptally.callbacks.options import Options
@@ -28,9 +28,37 @@ def length_of(data: Any) -> int | None:
     return length if length < _ENDLESS else None
 
 
+class Dealing(NamedTuple):
+    """How Accelerate hands out one loader's batches to several processes."""
+
+    processes: int
+    splits: bool  #: each batch is cut up among them
+    pads: bool  #: the data wraps around, to give all of them full batches
+
+
+def dealing_of(loader: Any) -> Dealing | None:
+    shard: Any = getattr(loader, "batch_sampler", None)
+    if hasattr(shard, "split_batches"):
+        return Dealing(shard.num_processes, shard.split_batches, shard.even_batches)
+    if hasattr(loader, "slice_fn") and loader.state.num_processes > 1:  # the first reads for all
+        return Dealing(loader.state.num_processes, loader.split_batches, pads=False)
+    return None
+
+
+def shares_of(loader: Any) -> int | None:
+    """Among how many processes the loader divides its data, if it says so."""
+    for shard in (getattr(loader, "batch_sampler", None), getattr(loader, "dataset", None)):
+        if shard is not None and hasattr(shard, "split_batches"):
+            return int(shard.num_processes)
+    shares = getattr(sampler_of(loader), "num_replicas", None)
+    return shares if isinstance(shares, int) and shares > 1 else None
+
+
 def _batching(loader: Any) -> Any:
     """Whatever holds the loader's `sampler`, `batch_size` and `drop_last`."""
-    batch_sampler = getattr(loader, "batch_sampler", None)
+    batch_sampler: Any = getattr(loader, "batch_sampler", None)
+    if hasattr(batch_sampler, "split_batches"):
+        return batch_sampler.batch_sampler
     return loader if batch_sampler is None else batch_sampler
 
 
@@ -44,12 +72,14 @@ def drops_last(loader: Any) -> bool:
 
 def batch_size_of(loader: Any) -> int | None:
     """The size of a full batch. A custom batch sampler's word is not taken: its batches vary."""
-    if not isinstance(loader, _torch_class("DataLoader")):
+    # Fabric's wrapper has a DataLoader's attributes, and not its class.
+    if not all(hasattr(loader, name) for name in ("batch_sampler", "batch_size", "collate_fn")):
         return None
-    batching = loader.batch_sampler
+    batching = _batching(loader)
     plain = type(batching) is _torch_class("BatchSampler")
     size: int | None = batching.batch_size if plain else loader.batch_size
-    return size
+    dealing = dealing_of(loader)
+    return size // dealing.processes if size and dealing and dealing.splits else size
 
 
 def samples_per_epoch(loader: Any, batches: int, replicas: int, stated: int | None) -> int | None:
@@ -58,13 +88,18 @@ def samples_per_epoch(loader: Any, batches: int, replicas: int, stated: int | No
     total = stated if share is None else share * replicas
     if batch_size is None or total is None:
         return None
-    return min(total, batches * batch_size * replicas)
+    full = batches * batch_size * replicas
+    if share is not None and (dealing := dealing_of(loader)) is not None:
+        total = full if dealing.pads else share  # its sampler is that of all processes
+    return min(total, full)
 
 
 def shuffles_anew(loader: Any) -> bool:
     """Whether its order comes from a random state that a resumed run does not have."""
     kinds = ("RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler")
-    return isinstance(sampler_of(loader), tuple(map(_torch_class, kinds)))
+    sampler = sampler_of(loader)
+    is_random = isinstance(sampler, tuple(map(_torch_class, kinds)))
+    return is_random and not hasattr(sampler, "set_epoch")
 
 
 def set_epoch(loader: Any, epoch: int) -> None:
@@ -77,7 +112,7 @@ def skip_batches(loader: Any, epoch: int, batches: int) -> bool:
     sampler, batch_size = sampler_of(loader), batch_size_of(loader)
     if batch_size is None and getattr(loader, "batch_sampler", None) is None:
         batch_size = 1  # each index is a whole batch
-    if not isinstance(sampler, EpochSampler) or batch_size is None:
+    if not isinstance(sampler, EpochSampler) or batch_size is None or dealing_of(loader):
         return batches == 0
     sampler.set_epoch(epoch, start=batches * batch_size)
     return True

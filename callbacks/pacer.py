@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from steptally.accumulation import Accumulation
 from steptally.budget import Budget, EpochShape, Finish, ceil_div
 from steptally.errors import ConfigError
 from steptally.position import BatchSize, Position
@@ -31,6 +31,7 @@ class Pacer:
         self.finish: Finish | None = None
         #: True if real batch sizes decide the end; `finish` is then a forecast at best.
         self.counting_samples = False
+        self._outlook: tuple[Sequence[EpochShape], int, int] = ([self.shape], 0, 0)
 
     def plan(
         self, shapes: Sequence[EpochShape], *, regular: bool = True, limits: Sequence[Budget] = ()
@@ -42,14 +43,14 @@ class Pacer:
         """
         self.shape = shape = shapes[0]
         at = self.position
-        anchor = self._anchor()
+        self._outlook = (shapes, *self._anchor())
         if self.budget is None:
-            ends = [limit.finish(shapes, *anchor) for limit in limits]
+            ends = [self._finish_of(limit) for limit in limits]
             known = [end for end in ends if end is not None]
             all_known = known and len(known) == len(ends)
             self.finish = min(known, key=lambda end: end.step) if all_known else None
             return
-        self.finish = self.budget.finish(shapes, *anchor)
+        self.finish = self._finish_of(self.budget)
         # Ranks that each counted their own samples could stop on different steps, and hang.
         self.counting_samples = (
             self.budget.samples is not None
@@ -59,6 +60,25 @@ class Pacer:
         )
         if self.finish is None and not self.counting_samples:
             raise self._cannot_plan()
+        if self.finish is not None and self.finish.step < (self.budget.rounds or 0):
+            raise ConfigError(
+                f"{self.budget} is {self.finish.step} steps in all, so a round would be empty. "
+                "Raise epochs_per_round=, use smaller batches, or pass steps_per_round=."
+            )
+
+    def _finish_of(self, budget: Budget) -> Finish | None:
+        return budget.finish(*self._outlook)
+
+    def round_end(self, number: int) -> int:
+        """The last step of a round, once a budget in rounds has been planned."""
+        assert self.budget is not None
+        finish = self._finish_of(self.budget.first(number))
+        assert finish is not None
+        return finish.step
+
+    def rounds_done(self) -> int:
+        rounds = range(1, ((self.budget and self.budget.rounds) or 0) + 1)
+        return bisect_right(rounds, self.position.steps, key=self.round_end)
 
     def _anchor(self) -> tuple[int, int]:
         """The epoch from which the plan looks ahead, and the steps before that epoch."""
@@ -138,51 +158,3 @@ class Pacer:
         if shape.batches is None or at.batch >= shape.batches:  # the data outlasts its length
             return to_finish
         return min(shape.batches, to_finish)
-
-
-class CarryingPacer(Pacer):
-    """For accumulation that runs on across epochs. Its shapes have `accumulate=1`.
-
-    `batches` is how many the run had trained on before this attempt.
-    """
-
-    def __init__(
-        self, budget: Budget | None, replicas: int, accumulation: Accumulation, batches: int = 0
-    ) -> None:
-        super().__init__(budget, replicas)
-        self._accumulation = accumulation
-        self.batches = batches
-        if batches:
-            self.position = Position(accumulation.steps_in(batches), samples=None, tokens=None)
-
-    def plan(
-        self, shapes: Sequence[EpochShape], *, regular: bool = True, limits: Sequence[Budget] = ()
-    ) -> None:
-        super().plan(shapes, regular=regular, limits=limits)
-        if self.finish is not None and self.budget is not None and self.budget.steps is None:
-            self.finish = Finish(self._accumulation.steps_covering(self.finish.step), None)
-
-    def _anchor(self) -> tuple[int, int]:
-        return 0, 0
-
-    def _epoch(self) -> float | None:
-        at, length = self.position, self.shape.batches
-        if not length:
-            return None
-        from_start = self.shape.declared or self.budget is not None
-        return (self.batches if from_start else at.epoch * length + at.batch) / length
-
-    def count(self, size: BatchSize) -> bool:
-        """Count a batch, and say whether it ended a step."""
-        self.batches += 1
-        ends_step = self._accumulation.steps_in(self.batches) > self.position.steps
-        self.advance(size, ends_step=ends_step, ends_epoch=False)
-        return ends_step
-
-    @property
-    def spent(self) -> bool:
-        """Whether to stop here. Unlike `finished`, it may be asked in the middle of a step."""
-        if not self.finished:
-            return False
-        whole = self._accumulation.batches_in(self.position.steps) == self.batches
-        return whole or not self.counting_samples

@@ -53,6 +53,7 @@ class Recorder:
         self.ledger = ledger
         self.spans = Spans(ledger, self.collect, fence)
         self.window: Window | None = None  #: set before `start`, where steps are to be profiled
+        self.axis_from = 0  #: where the loggers' x-axis has the first step
         self._guard = ledger.guard
         self._clock = clock
         self._probe = probe
@@ -168,10 +169,14 @@ class Recorder:
         draft.batches += 1
         draft.samples = add_known(draft.samples, size.samples)
         draft.tokens = add_known(draft.tokens, size.tokens)
+        self.loss(loss, loss_scale)
+
+    def loss(self, loss: Any, scale: float = 1.0) -> None:
+        """One of the losses whose mean is the step's."""
         if self._training and loss is not None:
             fetched = self._guard.call(_SCALARS, self._probe.fetch, loss)
             if fetched is not None:
-                draft.losses.append((fetched, loss_scale))
+                self._draft.losses.append((fetched, scale))
 
     def flag(self, flag: str) -> None:
         """Keep this step out of the averages."""
@@ -210,7 +215,7 @@ class Recorder:
         draft.log = due or standing.steps_left == 0
         draft.known = {
             **standing._asdict(),
-            "axis": axis,
+            "axis": axis + self.axis_from,
             "flags": (names.WARMUP,) * self._first + draft.flags,
             "validations_left": validations_left,
         }

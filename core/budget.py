@@ -99,11 +99,12 @@ class Finish(NamedTuple):
 
 @dataclass(frozen=True)
 class Budget:
-    """The length of a run. Exactly one field is set."""
+    """The length of a run. Exactly one of the first three fields is set."""
 
     epochs: Fraction | None = None
     steps: int | None = None
     samples: int | None = None
+    rounds: int | None = None  #: how many equal rounds the epochs or steps divide into
 
     @classmethod
     def of(cls, epochs: float | None, steps: int | None, samples: int | None) -> Budget | None:
@@ -120,7 +121,33 @@ class Budget:
             None if samples is None else whole_number("samples", samples),
         )
 
+    @classmethod
+    def of_rounds(
+        cls, rounds: int | None, steps_per_round: int | None, epochs_per_round: float | None
+    ) -> Budget:
+        if rounds is None or (steps_per_round is None) == (epochs_per_round is None):
+            raise ConfigError(
+                f"rounds={rounds!r}, steps_per_round={steps_per_round!r} and epochs_per_round="
+                f"{epochs_per_round!r} do not make a run. Pass rounds= with one of the other two."
+            )
+        rounds = whole_number("rounds", rounds)
+        if steps_per_round is not None:
+            steps = whole_number("steps_per_round", steps_per_round)
+            return cls(steps=rounds * steps, rounds=rounds)
+        epochs = positive_number("epochs_per_round", epochs_per_round)
+        return cls(epochs=rounds * epochs, rounds=rounds)
+
+    def first(self, rounds: int) -> Budget:
+        """The budget up to the end of a round. Each counts from the start, so none drifts."""
+        share = Fraction(rounds, self.rounds or 1)
+        if self.epochs is not None:
+            return Budget(epochs=self.epochs * share)
+        return Budget(steps=int((self.steps or 0) * share))
+
     def __str__(self) -> str:
+        if self.rounds is not None:
+            unit, _, length = str(self.first(1)).partition("=")
+            return f"rounds={self.rounds} of {unit}_per_round={length}"
         if self.epochs is not None:
             return f"epochs={float(self.epochs):.15g}"
         return f"steps={self.steps}" if self.steps is not None else f"samples={self.samples}"

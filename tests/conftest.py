@@ -1,4 +1,5 @@
 import os
+import sys
 import types
 
 import pytest
@@ -33,6 +34,15 @@ def cached_peak(request, monkeypatch):
     """As on a machine that has been measured, whichever test comes first and however busy it is."""
     if "empty_cache" not in request.fixturenames:
         monkeypatch.setattr("steptally.callbacks.benchmark.cached_peak", lambda *_: 100.0)
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    """Its settings are global, and those of one test's Accelerator would stay for the next."""
+    yield
+    if (state := sys.modules.get("accelerate.state")) is not None:
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
 
 
 @pytest.fixture

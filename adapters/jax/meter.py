@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
-from collections.abc import Iterator
 from typing import Any, SupportsFloat
 
 import jax
@@ -24,24 +22,22 @@ from steptally.adapters.jax.profilers import profiler_for
 from steptally.adapters.jax.rates import RATES, Rates
 from steptally.adapters.jax.results import Mean, Results, late
 from steptally.adapters.jax.steps import Traits
+from steptally.adapters.jax.store import peers
+from steptally.adapters.meter import Meter
 from steptally.adapters.outputs import Outputs
 from steptally.callbacks.guard import TIMING, Guard
-from steptally.callbacks.ledger import Ledger
-from steptally.callbacks.options import Options, Part
+from steptally.callbacks.options import Options
 from steptally.callbacks.pacer import Standing
-from steptally.callbacks.recorder import Recorder
 from steptally.position import BatchSize
-from steptally.record import new_run_id
 from steptally.rows import Compilation, Start
 from steptally.text import seconds
 
-LOG_EVERY = 50
 _LOSS = "reading the loss"
 _RECOMPILATIONS_NOTED = 5
 
 
-class Meter:
-    """It exists from the first batch or call on, and starts the clock as it is made."""
+class JaxMeter(Meter):
+    """It exists from the first batch, call or phase on, and starts the clock as it is made."""
 
     def __init__(
         self,
@@ -52,13 +48,10 @@ class Meter:
         rates: Rates | None,
         start: Start,
     ) -> None:
-        self._options = options
-        self._guard = guard
         self._model = model
         self._rates = rates
-        self.outputs = Outputs(
-            options, guard, new_run_id(), rank=jax.process_index(), world_size=jax.process_count()
-        )
+        others = peers(guard)
+        outputs = Outputs(options, guard, others.run_id(), rank=others.rank, world_size=others.size)
         setup = {
             "framework": "jax",
             "jax": jax.__version__,
@@ -67,18 +60,10 @@ class Meter:
             "device": jax.local_devices()[0].device_kind,
             "devices": jax.device_count(),
         }
-        record = self.outputs.open_record(setup)
-        self.ledger = Ledger(Part.ALL, guard, record, self.outputs.open_loggers())
-        self._clock = QueueClock()
+        self._clock = clock = QueueClock()
         self._probe = JaxProbe(census.count if census else None, rates, guard)
-        self.recorder = Recorder(
-            self.ledger,
-            self._clock,
-            self._probe,
-            sync=options.sync,
-            log_every=options.log_every or LOG_EVERY,
-            on_count=self.outputs.print_count,
-        )
+        # What a phase or a pause has queued may finish much later, so each end needs a fence.
+        super().__init__(options, guard, outputs, setup, clock, self._probe, fence=clock.fence)
         self._losses: dict[Traits, list[SupportsFloat]] = {}
         self._called = False
         self._loads = self._blind_loads = 0
@@ -87,25 +72,25 @@ class Meter:
         self.flops = CallFlops(options, self.recorder, model, self._drain)
         profiler = functools.partial(profiler_for, self._drain)
         self.recorder.window = self.outputs.open_window(self.recorder, start.step, profiler)
-        self.recorder.start(start)
+        self.recorder.start(start, resting=True)
 
     def _drain(self) -> None:
         self._clock.fence()
         self._clock.wait(self._clock.mark())
 
-    def enter(self, phase: str) -> None:
-        """The host turns to the data, or to a wrapped call."""
+    def enter_call(self) -> None:
         self.recorder.lap(names.OTHER)
-        self.recorder.enter_range(phase)
+        self.recorder.enter_range(names.COMPUTE)
 
-    def leave(self) -> None:
+    def leave_call(self) -> None:
         self.recorder.leave_range()
 
-    def loaded(self) -> None:
-        """A batch has arrived. A loader that kept the GIL has hidden when the device ran dry."""
-        self._loads += 1
-        self._blind_loads += bool(self._guard.call(TIMING, self._clock.catch_up))
-        self.recorder.lap(names.DATA)
+    def loaded(self, arrived: bool = True) -> None:
+        """A loader that kept the GIL has hidden when the device ran dry."""
+        if arrived:
+            self._loads += 1
+            self._blind_loads += bool(self._guard.call(TIMING, self._clock.catch_up))
+        super().loaded(arrived)
 
     def compiled(self, traits: Traits, step: int, time: float, cause: Cause | None) -> None:
         if cause is None and traits.history.calls > 1:
@@ -206,16 +191,6 @@ class Meter:
         self._called = False
         self.recorder.end_step(standing, flops=self.flops.end_step())
 
-    @contextlib.contextmanager
-    def span(self, name: str, pause: bool) -> Iterator[None]:
-        """With a fence at each end, since what is queued inside it may finish much later."""
-        self._guard.call(TIMING, self._clock.fence)
-        with (self.recorder.pause if pause else self.recorder.phase)(name):
-            try:
-                yield
-            finally:
-                self._guard.call(TIMING, self._clock.fence)
-
     def close(self, completed: bool) -> None:
         if self._blind_loads > max(self._loads / 2, 3):
             self._guard.note(
@@ -223,7 +198,6 @@ class Meter:
                 "loader kept Python too busy to notice. So the host is what limits this run."
             )
         try:
-            self.recorder.close(completed)
+            super().close(completed)
         finally:
             self._clock.close()
-            self.outputs.close_loggers(completed)

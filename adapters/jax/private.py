@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import optax
-from jax._src import pjit
+from jax._src import distributed, pjit
 from jax.extend.core import find_top_trace, jaxprs_in_params
 from jax.interpreters import partial_eval
 
@@ -148,6 +148,11 @@ def static_arguments(function: Any) -> set[int | str]:
 def _forget_fast_paths() -> None:
     pjit._cpp_pjit_cache_fun_only.clear()
     pjit._cpp_pjit_cache_explicit_attributes.clear()
+
+
+def store_client() -> Any:
+    """JAX's public ways to reach the other processes are all collectives."""
+    return distributed.global_state.client
 
 
 def is_tracing() -> bool:

@@ -12,8 +12,8 @@ from steptally.adapters.jax import trees
 from steptally.adapters.jax.models import Model, Trained
 from steptally.adapters.jax.optimizers import Anatomy
 from steptally.callbacks.guard import Guard
+from steptally.callbacks.loop_pacers import CarryingPacer
 from steptally.callbacks.options import Options
-from steptally.callbacks.pacer import CarryingPacer
 from steptally.checks import whole_number
 from steptally.errors import ConfigError
 

@@ -32,6 +32,9 @@ class Sizes:
         self._reader: BatchReader | None = None
         self._split_shape: tuple[int, ...] | None = None
         self._processes = 1
+        #: How many processes see different data, once a batch has shown that.
+        self.shares: int | None = None
+        self._has_looked = jax.process_count() == 1
 
     def expect(self, batch_size: int | None) -> None:
         """Another loader begins."""
@@ -52,13 +55,32 @@ class Sizes:
             split = split and self._expected != self.devices
             self._split_shape = shapes[0] if split else None
             self._reader = BatchReader(self._expected, split)
-            arrays = [x for x in jax.tree.leaves(batch) if isinstance(x, jax.Array)]
-            spans = any(not array.is_fully_addressable for array in arrays)
-            self._processes = jax.process_count() if spans else 1
+            self._processes = max(map(_shares_of, _spanning(batch)), default=1)
+            if _spanning(batch):
+                self.shares, self._has_looked = self._processes, True
         size = self._reader(batch)
         if self._processes == 1:
             return size
         return BatchSize(*(count and count // self._processes for count in size))
+
+    def find_shares(
+        self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any], loaded: Any
+    ) -> None:
+        """Processes that split the model may load the same batch. What the step gets shows it."""
+        if self._has_looked or traits.is_pmap or not traits.is_one_program:
+            return
+        self._has_looked = True
+        given = [x for x in (*args, *kwargs.values()) if self._may_be_batch(x)]
+        if not (whole := _spanning(given)):
+            if _spanning((args, kwargs)):  # beside a global state, JAX takes a host's array as one
+                self.shares = 1
+            return
+        for local in array_shapes(loaded):
+            for shape in (array.shape for array in whole if array.shape[1:] == local[1:]):
+                shares, rest = divmod(shape[0], local[0] or 1)
+                if shares and not rest and jax.process_count() % shares == 0:
+                    self.shares = shares
+                    return
 
     def was_mistaken(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """A batch of one sample a device looks split, until the script is seen to split it."""
@@ -88,3 +110,16 @@ class Sizes:
         least = 1 if self.devices is None else 2
         leaves = jax.tree.leaves(value)
         return any(len(trees.shape_of(x)) >= least and not trees.is_random_key(x) for x in leaves)
+
+
+def _spanning(tree: Any) -> list[jax.Array]:
+    """The arrays that lie on several processes."""
+    arrays = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array) and x.ndim]
+    return [array for array in arrays if not array.is_fully_addressable]
+
+
+def _shares_of(array: jax.Array) -> int:
+    """Into how many different parts the processes divide its first axis."""
+    rows = array.shape[0]
+    held = {shard.index[0].indices(rows) for shard in array.addressable_shards}
+    return rows // sum(len(range(*part)) for part in held) if rows else 1

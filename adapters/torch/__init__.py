@@ -1,5 +1,6 @@
-"""What is specific to torch: how it counts parameters, marks its devices and hands out scalars."""
+"""`Tally` for plain PyTorch, Fabric and Accelerate loops, and `count_params`."""
 
 from steptally.adapters.torch.counting import count_params
+from steptally.adapters.torch.tally import Tally
 
-__all__ = ["count_params"]
+__all__ = ["Tally", "count_params"]

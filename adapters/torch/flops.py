@@ -30,6 +30,7 @@ class BatchFlops:
         self.table = FlopTable(meter.note)
         self._key: Key | None = None
         self._counter: Counter | None = None
+        self._held: Counter | None = None
         self._first_node: int | None = None
 
     def begin(self, batch: Any) -> None:
@@ -44,6 +45,16 @@ class BatchFlops:
         if counter is None or not self._may_count():
             return _NOT_COUNTING
         return counter if private.active_mode(Counter) is None else _NOT_COUNTING
+
+    def hold(self) -> None:
+        """Like entering `watching()`, for work that no `with` block encloses."""
+        if self._held is None and isinstance(counter := self.watching(), Counter):
+            self._held = counter.__enter__()  # type: ignore[no-untyped-call]
+
+    def let_go(self) -> None:
+        counter, self._held = self._held, None
+        if counter is not None:
+            private.leave_mode(counter)
 
     def compiled(self) -> None:
         """The compiler makes autograd nodes of its own, which hide this batch's route."""

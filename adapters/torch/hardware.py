@@ -44,6 +44,12 @@ def _working_dtype(dtype: torch.dtype, device: torch.device, family: str) -> str
     return "tf32" if able and switch.fp32_precision == "tf32" else "fp32"
 
 
+def weights_dtype(model: torch.nn.Module) -> torch.dtype:
+    """That of the largest weight."""
+    weights = [p for p in model.parameters() if p.is_floating_point()]
+    return max(weights, key=torch.numel).dtype if weights else torch.get_default_dtype()
+
+
 class TorchHardware:
     """`dtype` is the one that the model is set up to compute in."""
 

@@ -39,6 +39,12 @@ def is_profiling() -> bool:
     return bool(torch._C._autograd._profiler_enabled())
 
 
+def set_fabric_epoch(loader: Any, epoch: int) -> None:
+    # Fabric's loader gives its sampler this count as the epoch, whatever was set before.
+    if hasattr(loader, "_num_iter_calls"):
+        loader._num_iter_calls = epoch
+
+
 def product_of(matrix: torch.Tensor) -> Callable[[], object]:
     """A call that multiplies it by its transpose. The 8-bit products have no public form."""
     other = matrix.clone().T
@@ -80,6 +86,18 @@ def without_mode(mode: DispatchMode) -> Iterator[None]:
             _python_dispatch._pop_mode()
         for other in reversed(popped):
             _python_dispatch._push_mode(other)
+
+
+def leave_mode(mode: DispatchMode) -> None:
+    """End a mode, though the script may have entered its own since, and is still inside that."""
+    if mode not in _python_dispatch._get_current_dispatch_mode_stack():
+        return
+    above = []
+    while _python_dispatch._get_current_dispatch_mode() is not mode:
+        above.append(_python_dispatch._pop_mode())
+    mode.__exit__(None, None, None)
+    for other in reversed(above):
+        _python_dispatch._push_mode(other)
 
 
 def drop_mode_for_this_node(kind: type) -> None:
@@ -159,6 +177,17 @@ def backward_pass() -> int:
 
 def backward_keeps_graph() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def after_last_node(callback: Callable[[], None]) -> None:
+    """In a backward pass. Such callbacks run in order, and DDP queues its wait in the last node."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def compiles_backward() -> bool:
+    """Compiled autograd would trace a hook on a node, and cannot queue a callback from it."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and bool(module.compiled_autograd_enabled)
 
 
 # The call stack -----------------------------------------------------------------------------------

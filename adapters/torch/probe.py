@@ -89,17 +89,14 @@ class TorchProbe:
 
     def read_gradients(self, optimizer: Optimizer, scaler: Any = None) -> None:
         """Call before an update, once a GradScaler has had its turn to unscale."""
-        grads = [p.grad for p in _params(optimizer) if p.requires_grad and p.grad is not None]
-        if not grads:
-            return
-        if any(_is_distributed(grad) for grad in grads):
-            raise NotImplementedError("the norm of sharded gradients needs a collective")
-        dense = [(g.coalesce().values() if g.is_sparse else g).detach() for g in grads]
-        # In half precision a norm would keep three digits, or overflow.
-        halves = [grad for grad in dense if grad.element_size() < 4]
-        norms = [torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in halves]
-        norm = torch.nn.utils.get_total_norm([g for g in dense if g.element_size() >= 4] + norms)
-        if scaler is not None and private.unscales_by_itself(optimizer):
+        if (norm := gradient_norm(optimizer)) is not None:
+            self.keep_norm(
+                optimizer, norm, scaler if private.unscales_by_itself(optimizer) else None
+            )
+
+    def keep_norm(self, optimizer: Optimizer, norm: torch.Tensor, scaler: Any) -> None:
+        """`scaler` is the GradScaler whose factor is still in the norm, if there is one."""
+        if scaler is not None:
             norm = norm / scaler.scale(torch.ones_like(norm))
         if (fetched := self.fetch(norm)) is not None:
             self._norms[id(optimizer)] = fetched
@@ -126,6 +123,19 @@ class TorchProbe:
             return process_peak_memory()
         read = getattr(getattr(torch, self._device.type, None), "max_memory_allocated", None)
         return None if read is None else int(read(self._device))
+
+
+def gradient_norm(optimizer: Optimizer) -> torch.Tensor | None:
+    grads = [p.grad for p in _params(optimizer) if p.requires_grad and p.grad is not None]
+    if not grads:
+        return None
+    if any(_is_distributed(grad) for grad in grads):
+        raise NotImplementedError("the norm of sharded gradients needs a collective")
+    dense = [(g.coalesce().values() if g.is_sparse else g).detach() for g in grads]
+    # In half precision a norm would keep three digits, or overflow.
+    halves = [grad for grad in dense if grad.element_size() < 4]
+    norms = [torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in halves]
+    return torch.nn.utils.get_total_norm([g for g in dense if g.element_size() >= 4] + norms)
 
 
 def _params(optimizer: Optimizer) -> list[torch.Tensor]:

@@ -1,0 +1,251 @@
+"""Follows a hand-written loop in any framework: its turns over the data, and its rounds."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from steptally.adapters.meter import Meter
+from steptally.budget import Budget
+from steptally.callbacks.feed import END, Feed, one_pass
+from steptally.callbacks.guard import MEASURING, Guard
+from steptally.callbacks.ledger import Ledger
+from steptally.callbacks.loop_pacers import LoopPacer
+from steptally.callbacks.options import Options
+from steptally.callbacks.recorder import Recorder
+from steptally.errors import ConfigError
+from steptally.position import BatchSize
+from steptally.rows import Start
+
+M = TypeVar("M", bound=Meter)
+
+
+@dataclass
+class Turn:
+    """From handing out a batch until the loop comes back for the next."""
+
+    batch: Any
+    size: BatchSize
+    ends_pass: bool
+    ends_step: bool
+    trained: bool = False
+
+
+@dataclass(frozen=True)
+class Round:
+    """The batches of one round. `number` counts from 1 over the whole run, also after a resume."""
+
+    number: int
+    _turns: Callable[[], Iterator[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._turns()
+
+
+class Loop(Generic[M]):
+    """A turn is one batch. A framework's subclass reads its loaders, and makes its meter."""
+
+    def __init__(self, options: Options, guard: Guard, pacer: LoopPacer) -> None:
+        self._options = options
+        self.guard = guard
+        self.pacer = pacer
+        self.meter: M | None = None
+        self.ledger: Ledger | None = None  #: outlives the meter, which holds the model
+        self.closed = False
+        self.turn: Turn | None = None
+        self._measuring = guard.may_measure()
+        self._told: Start | None = None
+        self._feed: Feed | None = None
+        self._process, self._thread = os.getpid(), threading.get_ident()
+        self._starting = threading.RLock()
+        self._has_counted = False
+        self._pauses = 0
+        self._latest_pass: object = None
+
+    def _make_meter(self, start: Start) -> M:
+        raise NotImplementedError
+
+    def _open_feed(self, data: Any) -> Feed:
+        """A feed that has been started."""
+        raise NotImplementedError
+
+    def _size_of(self, batch: Any) -> BatchSize:
+        raise NotImplementedError
+
+    def _was_trained_on(self, turn: Turn) -> bool:
+        """For a turn that the loop has left."""
+        raise NotImplementedError
+
+    def _begin_turn(self, turn: Turn) -> None:
+        """The batch is about to be handed out."""
+
+    def _end_turn(self, turn: Turn, counted: bool) -> None:
+        """The loop is done with the batch."""
+
+    def _is_tracing(self) -> bool:
+        """Whether a compiler is running the caller, which then times nothing."""
+        return False
+
+    def measure(self, event: Callable[[M], Any]) -> Any:
+        """Do something with the meter, if there is one and it still works."""
+        return self.meter and self.guard.call(MEASURING, event, self.meter)
+
+    def start(self) -> None:
+        """Make sure that measuring has begun. A phase may need that before the data is known."""
+        if self._has_counted or self.closed or not self._measuring or os.getpid() != self._process:
+            return
+        at, replicas = self.pacer.position, self.pacer.replicas
+        start = Start(at.steps, at.samples, at.tokens, replicas, pauses_recur=True)
+        with self._starting:
+            told, self._told = self._told, start
+            if told is None:
+                self.meter = self.guard.call(MEASURING, self._make_meter, start)
+                self.ledger = self.meter.ledger if self.meter else None
+            elif start != told:
+                self.measure(lambda meter: meter.recorder.restart(start))
+
+    def _adopt_thread(self) -> None:
+        """Until measuring begins, the loop may be in another thread than the one that made it."""
+        if self._told is None:
+            self._thread = threading.get_ident()
+
+    def batches(self, data: Any) -> Iterator[Any]:
+        self._check_open()
+        feed = self._feed
+        if self._pauses and feed is not None and feed.data is not data:  # data to evaluate on
+            return one_pass(data)
+        self._leave_turn()
+        self._adopt_thread()
+        if feed is None or feed.data is not data or self.pacer.budget is None:
+            self._feed = feed = self._open_feed(data)
+        return self._turns(feed, None)
+
+    def rounds(self, data: Any, budget: Budget) -> Iterator[Round]:
+        self._check_open()
+        if self.pacer.budget is not None:
+            raise ConfigError(
+                f"A run has one budget, but got {self.pacer.budget} and {budget}. Keep one."
+            )
+        if self._feed is not None:
+            raise ConfigError(
+                f"{budget} counts from the start of a run, and this Tally has already handed out "
+                "batches. Make a new Tally for the rounds."
+            )
+        self._adopt_thread()
+        self.pacer.budget = budget
+        try:
+            self._feed = feed = self._open_feed(data)
+        except BaseException:
+            self.pacer.budget = None
+            raise
+        numbers = range(self.pacer.rounds_done() + 1, (budget.rounds or 0) + 1)
+        return (self._round(feed, number) for number in numbers)
+
+    def _round(self, feed: Feed, number: int) -> Round:
+        self._leave_turn()
+        last_step = self.pacer.round_end(number)
+        return Round(number, lambda: self._turns(feed, last_step))
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise ConfigError("This Tally's run has ended. Make a new Tally for another run.")
+
+    def _turns(self, feed: Feed, last_step: int | None) -> Iterator[Any]:
+        self._leave_turn()
+        self._latest_pass = this_pass = object()
+        self.start()
+        try:
+            while not self.closed and (last_step is None or self.pacer.position.steps < last_step):
+                if (turn := self._draw(feed)) is None:
+                    break
+                self.turn = turn
+                self._begin_turn(turn)
+                try:
+                    yield turn.batch
+                except GeneratorExit:
+                    if self.turn is turn:
+                        self._leave_turn()
+                    raise
+                if self.turn is turn:
+                    self._finish_turn(turn, counted=True)
+                del turn  # or the batch would stay on the device while the next is loaded
+        finally:
+            if self._latest_pass is this_pass:
+                self.measure(lambda meter: meter.rest())
+        if self.pacer.spent:  # nothing is left to queue, so a summary may as well be whole
+            self.measure(lambda meter: meter.recorder.collect(wait=True))
+
+    def _draw(self, feed: Feed) -> Turn | None:
+        if threading.get_ident() != self._thread:
+            fault = RuntimeError("another thread reads tally.batches; prefetch inside it")
+            self.guard.fail(MEASURING, fault)
+        self.measure(lambda meter: meter.load())
+        batch = feed.draw()
+        ends_pass = batch is not END and feed.ends_pass()
+        self.measure(lambda meter: meter.loaded(batch is not END))
+        if batch is END:
+            return None
+        size = self._size_of(batch)
+        self.pacer.expect(size)
+        return Turn(batch, size, ends_pass, self.pacer.ends_step(ends_pass))
+
+    def _leave_turn(self) -> None:
+        """The loop was left, before or after it trained on its batch."""
+        if (turn := self.turn) is not None and self._feed is not None:
+            counted = self._was_trained_on(turn)
+            self._finish_turn(turn, counted)
+            if not counted:
+                self._feed.put_back(turn.batch)
+            self.measure(lambda meter: meter.rest())
+
+    def _finish_turn(self, turn: Turn, counted: bool) -> None:
+        self.turn = None
+        self._end_turn(turn, counted)
+        if counted:
+            self._count(turn.size, turn.ends_pass)
+
+    def _count(self, size: BatchSize, ends_pass: bool = False) -> None:
+        ends_step, self._has_counted = self.pacer.count(size, ends_pass), True
+        self.measure(lambda meter: meter.end_batch(size))
+        if ends_step:
+            self.measure(lambda meter: meter.end_step(self.pacer.standing()))
+
+    def recorder(self) -> Recorder | None:
+        """For a phase or a timer, which may be the first thing to be measured."""
+        if self.meter is None and threading.get_ident() == self._thread:
+            self.start()
+        recorder: Recorder | None = self.measure(lambda meter: meter.recorder)
+        return recorder
+
+    @contextlib.contextmanager
+    def span(self, name: str, pause: bool, parent: str | None = None) -> Iterator[None]:
+        span: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        ours = threading.get_ident() == self._thread
+        if not self.guard.call(MEASURING, self._is_tracing) and self.recorder() and self.meter:
+            span = self.meter.span(name, pause, parent)
+        self._pauses += ours and pause
+        try:
+            with span:
+                yield
+        finally:
+            self._pauses -= ours and pause
+
+    def close(self, completed: bool) -> None:
+        if self.closed:
+            return
+        self._leave_turn()
+        pacer = self.pacer
+        if completed and self._told is None:
+            self.start()
+        self.closed, self._feed = True, None
+        if completed and pacer.budget is not None and not pacer.spent:
+            self.guard.note(f"the loop ended before it reached {pacer.budget}.")
+        if self.meter is not None:
+            self.guard.call("closing the run", self.meter.close, completed)
+            if completed:
+                self.measure(lambda meter: meter.outputs.print_summary(meter.ledger))
+        self.meter = None

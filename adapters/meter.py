@@ -1,0 +1,85 @@
+"""The measuring half of a run whose loop we follow batch by batch, in any framework."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from steptally import names
+from steptally.adapters.outputs import Outputs
+from steptally.callbacks.device import Clock, Probe
+from steptally.callbacks.guard import Guard
+from steptally.callbacks.ledger import Ledger
+from steptally.callbacks.options import Options, Part
+from steptally.callbacks.pacer import Standing
+from steptally.callbacks.recorder import Recorder
+from steptally.position import BatchSize
+
+_LOG_EVERY = 50
+
+
+class Meter:
+    """For each batch: `load`, `loaded`, `end_batch`, and for the last of a step `end_step`.
+
+    `frameworks` are the loggers that the framework also writes to.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        guard: Guard,
+        outputs: Outputs,
+        setup: Mapping[str, Any],
+        clock: Clock | None,
+        probe: Probe,
+        parts: Part = Part.ALL,
+        frameworks: Sequence[Any] = (),
+        fence: Callable[[], None] | None = None,
+    ) -> None:
+        self._options = options
+        self._guard = guard
+        self.outputs = outputs
+        record = outputs.open_record(setup)
+        self.ledger = Ledger(parts, guard, record, outputs.open_loggers(frameworks))
+        self.recorder = Recorder(
+            self.ledger,
+            clock,
+            probe,
+            sync=options.sync,
+            log_every=options.log_every or _LOG_EVERY,
+            on_count=outputs.print_count,
+            fence=fence,
+        )
+
+    def load(self) -> None:
+        """The host turns to the data."""
+        self.recorder.resume()
+        self.recorder.lap(names.OTHER)
+        self.recorder.enter_range(names.DATA)
+
+    def loaded(self, arrived: bool = True) -> None:
+        """A batch has arrived, or else the data has ended."""
+        self.recorder.leave_range()
+        self.recorder.lap(names.DATA)
+
+    def end_batch(self, size: BatchSize) -> None:
+        raise NotImplementedError
+
+    def end_step(self, standing: Standing) -> None:
+        raise NotImplementedError
+
+    def rest(self) -> None:
+        """The program leaves its loop, and its time belongs to no step until the next `load`."""
+        self.recorder.rest()
+
+    def span(
+        self, name: str, pause: bool, parent: str | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        return self.recorder.pause(name) if pause else self.recorder.phase(name, parent)
+
+    def close(self, completed: bool) -> None:
+        try:
+            self.recorder.close(completed)
+        finally:
+            self.outputs.close_loggers(completed)

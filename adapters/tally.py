@@ -1,0 +1,121 @@
+"""What the tallies of hand-written loops have in common, whatever the framework."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import sys
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Any, TypeVar
+
+from steptally.adapters.loop import Loop, Round
+from steptally.budget import Budget
+from steptally.callbacks.guard import MEASURING
+from steptally.callbacks.ledger import Ledger
+from steptally.callbacks.options import Part
+from steptally.callbacks.timers import Timer, Timers
+from steptally.counts import ParamCount
+from steptally.rows import Start
+
+T = TypeVar("T", bound="LoopTally")
+
+
+class LoopTally:
+    _loop: Loop[Any]
+
+    def __init__(self, loop: Loop[Any]) -> None:
+        self._loop = loop
+        self._timers = Timers(loop.recorder)
+        atexit.register(self._close_at_exit)
+
+    def batches(self, data: Any) -> Iterator[Any]:
+        """The batches of the budget, from where the run stands; with no budget, one pass.
+
+        Args:
+            data: A list, a torch DataLoader, a Grain loader or dataset, another iterable, or a
+                function that returns an iterator. If the function has an argument, it gets the
+                epoch.
+        """
+        return self._loop.batches(data)
+
+    def rounds(
+        self,
+        data: Any,
+        *,
+        rounds: int,
+        steps_per_round: int | None = None,
+        epochs_per_round: float | None = None,
+    ) -> Iterator[Round]:
+        """One iterable of batches for each round. The data goes on from one round to the next.
+
+        The rounds are the run's budget. The time between them belongs to no step.
+
+        Args:
+            data: As for `batches`.
+            rounds: How many there are.
+            steps_per_round: A round's length in updates of the weights.
+            epochs_per_round: Or in passes over the data, such as 0.2.
+        """
+        return self._loop.rounds(data, Budget.of_rounds(rounds, steps_per_round, epochs_per_round))
+
+    def phase(
+        self, name: str, parent: str | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """Time a part of the run. Within a step it is `time/<name>`, over the standard phases.
+
+        Args:
+            name: Any text.
+            parent: The phase that this one lies under, if that is in another thread or process.
+        """
+        return self._loop.span(name, False, parent)
+
+    def pause(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Keep an evaluation or a save out of the step time, with the device work it queues."""
+        return self._loop.span(name, True)
+
+    def timer(self, name: str) -> Timer:
+        """The timer of this name, with `start()`, `stop()` and `elapsed(reset=True)`."""
+        return self._timers(name)
+
+    def summary(self) -> dict[str, Any]:
+        """The canonical metrics of the steps that the device has finished, `steps` and `notes`.
+
+        A metric that could not be measured is absent, and `notes` says why.
+        """
+        loop = self._loop
+        loop.measure(lambda meter: meter.recorder.collect())
+        if loop.ledger is not None and MEASURING not in loop.guard.failed:
+            return loop.ledger.summary()
+        ledger = Ledger(Part.WEIGHTS, loop.guard)
+        ledger.add(Start(loop.pacer.position.steps))
+        if (count := self._count()) is not None:
+            ledger.add(count)
+        return ledger.summary()
+
+    def _count(self) -> ParamCount | None:
+        """For a summary without a meter."""
+        return None
+
+    def close(self) -> None:
+        """End the run, as leaving the `with` block does. Otherwise it ends with the process."""
+        self._close(completed=True)
+
+    def _close(self, completed: bool) -> None:
+        atexit.unregister(self._close_at_exit)
+        self._loop.close(completed)
+
+    def _close_at_exit(self) -> None:
+        if self._loop.meter is not None:
+            self._close(completed=not hasattr(sys, "last_value"))  # set by an uncaught exception
+
+    def __enter__(self: T) -> T:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._close(completed=kind is None)

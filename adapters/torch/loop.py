@@ -1,0 +1,149 @@
+"""Follows a hand-written torch loop, with or without Fabric or Accelerate."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from steptally.accumulation import Accumulation
+from steptally.adapters.loop import Loop, Turn
+from steptally.adapters.outputs import Outputs
+from steptally.adapters.patches import Patches
+from steptally.adapters.torch import distributed, wrappers
+from steptally.adapters.torch.meter import TorchMeter
+from steptally.adapters.torch.updates import Updates
+from steptally.callbacks import loaders
+from steptally.callbacks.batches import SIZES, BatchReader, size_from
+from steptally.callbacks.feed import Feed
+from steptally.callbacks.guard import Guard
+from steptally.callbacks.loop_pacers import CarryingPacer, EpochPacer, LoopPacer
+from steptally.callbacks.options import Options
+from steptally.errors import ConfigError
+from steptally.position import BatchSize, Position, SavedState
+from steptally.rows import Start
+
+_LAYOUT = "reading how the model is spread over the ranks"
+
+
+class TorchLoop(Loop[TorchMeter]):
+    """`replicas` is the user's word on the data-parallel size; `steps` were done before."""
+
+    def __init__(
+        self,
+        options: Options,
+        model: torch.nn.Module,
+        optimizers: Sequence[Optimizer],
+        replicas: int | None,
+        steps: int,
+    ) -> None:
+        guard = Guard()
+        self._model, self._optimizers, self._replicas = model, optimizers, replicas
+        # The position behind the latest whole step.
+        self._whole = Position(steps, samples=None, tokens=None) if steps else Position()
+        super().__init__(options, guard, EpochPacer(options.budget, 1, 1, steps))
+        self.pacer = self._make_pacer(None)
+        self._saved: SavedState | None = None
+        self._outputs: Outputs | None = None
+        self._reader = BatchReader()
+        self._patches = Patches()
+        self._updates: Updates | None = None
+
+    def _make_pacer(self, data: Any) -> LoopPacer:
+        budget, at = self.pacer.budget, self._whole
+        replicas = (
+            self._replicas
+            or loaders.shares_of(data)
+            or self.guard.call(_LAYOUT, distributed.data_parallel_size, self._model)
+            or distributed.peers(self.guard).size
+        )
+        stated = self._options.accumulate
+        every, carries = wrappers.accumulation_of(self._model, self._optimizers, data, stated)
+        pacer: LoopPacer = EpochPacer(budget, replicas, every, at.steps)
+        if carries:
+            pacer = CarryingPacer(budget, replicas, Accumulation(every), at.steps * every)
+        pacer.position = Position(at.steps, samples=at.samples, tokens=at.tokens)
+        return pacer
+
+    def _open_feed(self, data: Any) -> Feed:
+        if self._feed is None:
+            self.pacer = self._make_pacer(data)
+        if self._updates is None:
+            self._updates = Updates(self._optimizers, self._patches, self.guard)
+        self._reader = BatchReader(loaders.batch_size_of(data))
+        # In rounds, workers that share no gradients each go by their own data.
+        in_rounds = self.pacer.budget is not None and self.pacer.budget.rounds is not None
+        alone = in_rounds and not self.guard.call(_LAYOUT, distributed.steps_together, self._model)
+        peers = None if alone else distributed.peers(self.guard)
+        layout = wrappers.layout_of(data)
+        feed = Feed(data, layout, self._options, self.pacer, self.guard, self._size_of, peers)
+        feed.start()
+        return feed
+
+    def _size_of(self, batch: Any) -> BatchSize:
+        options, size = self._options, None
+        if self._measuring or options.dataset_size or (options.budget and options.budget.samples):
+            if options.batch_size_fn is None:
+                size = self.guard.call(SIZES, self._reader, batch)
+            else:
+                size = self.guard.call(SIZES, size_from, options.batch_size_fn, batch)
+        return size or BatchSize()
+
+    def _open_outputs(self) -> Outputs:
+        if self._outputs is None:
+            peers = distributed.peers(self.guard)
+            self._outputs = Outputs(
+                self._options, self.guard, peers.run_id(), rank=peers.rank, world_size=peers.size
+            )
+            if self._saved is not None:
+                self._outputs.run, self._outputs.attempt = self._saved.run, self._saved.attempt
+        return self._outputs
+
+    def _make_meter(self, start: Start) -> TorchMeter:
+        outputs = self._open_outputs()
+        meter = TorchMeter(self._options, self.guard, outputs, self._model, self._optimizers)
+        meter.start(start)
+        return meter
+
+    def _begin_turn(self, turn: Turn) -> None:
+        if self._updates is not None:
+            self._updates.begin_batch()
+        self.measure(lambda meter: meter.begin_batch(turn.batch, turn.ends_step))
+
+    def _was_trained_on(self, turn: Turn) -> bool:
+        return not turn.ends_step or self._updates is None or self._updates.has_updated
+
+    def _end_turn(self, turn: Turn, counted: bool) -> None:
+        if self.meter is not None:
+            self.guard.call("ending a batch", self.meter.leave_batch, counted)
+        if counted and self._updates is not None:
+            self._updates.end_batch(turn.ends_step, self.pacer.position.steps + 1)
+        if counted and turn.ends_step:
+            self._whole = self.pacer.after(turn.size, True, False)
+
+    def state(self) -> SavedState:
+        """As of the latest update, which in a step's last batch may be that step's."""
+        position, turn = self._whole, self.turn
+        if turn is not None and turn.ends_step and self._was_trained_on(turn):
+            position = self.pacer.after(turn.size, True, False)
+        outputs = self._open_outputs()
+        return SavedState(outputs.run, outputs.attempt, position)
+
+    def restore(self, saved: SavedState) -> None:
+        if self._feed is not None or self.closed:
+            raise ConfigError(
+                "The Tally's state was loaded after its batches began. Load it before "
+                "tally.batches or tally.rounds."
+            )
+        self._saved, self._whole = saved, saved.position
+        self.pacer = self._make_pacer(None)
+
+    def close(self, completed: bool) -> None:
+        try:
+            super().close(completed)
+        finally:
+            self._patches.undo()
+            # A script may go on to free its model, and keep the tally for the summary.
+            self._model, self._optimizers = torch.nn.Module(), ()

@@ -1,0 +1,159 @@
+"""The object that a plain PyTorch, Fabric or Accelerate script names."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from steptally.adapters.options import read_options
+from steptally.adapters.tally import LoopTally
+from steptally.adapters.torch.loop import TorchLoop
+from steptally.callbacks.options import BatchSizeFn, Out, Sync
+from steptally.checks import whole_number
+from steptally.errors import ConfigError
+from steptally.position import SavedState
+
+Model = torch.nn.Module | Mapping[str, torch.nn.Module] | Sequence[torch.nn.Module]
+
+
+class Tally(LoopTally):
+    """Counts parameters and FLOPs, times steps on the device, and ends the loop on its budget.
+
+        with Tally(model, optimizer, epochs=1.2, accumulate=4) as tally:
+            for batch in tally.batches(loader):
+                loss = model(batch)
+                (loss / 4).backward()
+                if tally.should_step:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                tally.log(loss=loss)
+
+    It logs the canonical metrics under `tally/`, at each logging step and at the end. Without a
+    budget it only measures. Make it after the model has been wrapped or sharded.
+
+    Args:
+        model: A module, or several in a dict by name, the frozen ones included.
+        optimizers: Any number.
+        start_step: To resume without `load_state_dict`: the steps done so far.
+        replicas: How many processes see different data, where neither loader nor model shows it.
+        epochs: The budget in passes over the data, such as 0.2, 1.2 or 3.
+        steps: The budget in updates of the weights.
+        samples: The budget in samples, over all processes.
+        accumulate: Batches in a step. Accelerate's and DeepSpeed's own figure is found.
+        dataset_size: Samples in an epoch, over all processes, for data with no length.
+        batches_per_epoch: Batches in an epoch, on one process, for data with no length.
+        out: The run record's folder, or False for none. By default it is in `steptally-runs`.
+        loggers: Names such as "console" and "wandb", logger objects, or functions of
+            (metrics, step). docs/loggers.md lists them.
+        log_every: Steps between logged values; 50 by default.
+        sync: "deferred" never makes the host wait for a GPU; "step" waits after each step.
+        batch_size_fn: Takes a batch, and returns its samples or (samples, tokens).
+        flops_per_step: The model FLOPs of one step on one device, in place of our count.
+        peak_tflops: One device's peak in TFLOP/s, in place of the listed or measured one.
+        gradient_norm: Also log `tally/gradient_norm`, which costs a pass over the gradients.
+        profile: Such as (10, 13): trace the steps after the first 10, up to the 13th.
+        verbose: Print the parameter table and the closing summary.
+    """
+
+    _loop: TorchLoop
+
+    def __init__(
+        self,
+        model: Model,
+        *optimizers: Optimizer | Sequence[Optimizer],
+        start_step: int = 0,
+        replicas: int | None = None,
+        epochs: float | None = None,
+        steps: int | None = None,
+        samples: int | None = None,
+        accumulate: int | None = None,
+        dataset_size: int | None = None,
+        batches_per_epoch: int | None = None,
+        out: Out = None,
+        loggers: Any = None,
+        log_every: int | None = None,
+        sync: Sync = "deferred",
+        batch_size_fn: BatchSizeFn | None = None,
+        flops_per_step: float | None = None,
+        peak_tflops: float | None = None,
+        gradient_norm: bool = False,
+        profile: tuple[int, int] | None = None,
+        verbose: bool = True,
+    ) -> None:
+        options = read_options(locals())
+        steps_done = whole_number("start_step", start_step, least=0)
+        replicas = None if replicas is None else whole_number("replicas", replicas)
+        loop = TorchLoop(options, _as_module(model), _flat(optimizers), replicas, steps_done)
+        super().__init__(loop)
+
+    @property
+    def should_step(self) -> bool:
+        """Whether the current batch is a step's last: one in `accumulate`, and an epoch's last."""
+        turn = self._loop.turn
+        return turn is not None and turn.ends_step
+
+    @property
+    def step(self) -> int:
+        """The current batch's step, counted from 1 over the run; outside the loop, those done."""
+        return self._loop.pacer.position.steps + (self._loop.turn is not None)
+
+    def log(self, loss: Any) -> None:
+        """The current batch's loss, not divided by the accumulation. It is read later."""
+        if not torch.compiler.is_compiling():
+            self._loop.measure(lambda meter: meter.log(loss))
+
+    def phase(
+        self, name: str, parent: str | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        if torch.compiler.is_compiling():
+            return contextlib.nullcontext()
+        return super().phase(name, parent)
+
+    def pause(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if torch.compiler.is_compiling() else super().pause(name)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the run stands after its latest update, in plain values, for a checkpoint."""
+        return self._loop.state().to_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a checkpoint. Call it before `batches` or `rounds`."""
+        try:
+            saved = SavedState.from_dict(state)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise ConfigError(
+                f"This is not a state from Tally.state_dict() that can be read ({error!r}). Pass "
+                "start_step= instead."
+            ) from error
+        self._loop.restore(saved)
+
+
+def _as_module(model: Model) -> torch.nn.Module:
+    if isinstance(model, torch.nn.Module):
+        return model
+    try:
+        if isinstance(model, Mapping):
+            return torch.nn.ModuleDict(model)
+        if isinstance(model, list | tuple):
+            return torch.nn.ModuleList(model)
+        raise TypeError("it is no module")
+    except (TypeError, KeyError) as error:
+        raise ConfigError(
+            f"Tally got a {type(model).__name__} as its model: {error}. Pass a module, or a dict "
+            "of modules by name, and then the optimizers."
+        ) from error
+
+
+def _flat(optimizers: Sequence[Any]) -> list[Optimizer]:
+    flat = [o for item in optimizers for o in (item if isinstance(item, list | tuple) else [item])]
+    for optimizer in flat:
+        if not hasattr(optimizer, "param_groups"):
+            raise ConfigError(
+                f"Tally got a {type(optimizer).__name__} where an optimizer belongs. Call it as "
+                "Tally(model, optimizer, ...), with several models in a dict."
+            )
+    return flat

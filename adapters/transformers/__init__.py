@@ -1,0 +1,5 @@
+"""`Tally`, a callback for the Hugging Face `Trainer`."""
+
+from steptally.adapters.transformers.callback import Tally
+
+__all__ = ["Tally"]

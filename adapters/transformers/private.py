@@ -1,0 +1,23 @@
+"""Every use of the Trainer's internals. tests/adapters/test_private.py fails when one moves."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from transformers import Trainer
+
+#: Runs one epoch. An error in training leaves through it, and no callback hears of that.
+EPOCH = "_run_epoch"
+#: Writes a checkpoint, of which a callback hears only afterwards.
+SAVE = "_save_checkpoint"
+
+
+def calling_trainer() -> Any:
+    """A callback is not given its Trainer, nor any batch, so it looks at who is calling."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(caller := frame.f_locals.get("self"), Trainer):
+            return caller
+        frame = frame.f_back
+    raise RuntimeError("the callback was not called by a transformers.Trainer")

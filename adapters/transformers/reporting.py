@@ -1,0 +1,39 @@
+"""The Trainer's `report_to` integrations, as loggers."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable
+from typing import Any
+
+Logger = Callable[[dict[str, float], int], None]
+
+
+def loggers_of(trainer: Any) -> list[Logger]:
+    callbacks = trainer.callback_handler.callbacks
+    return [_logger(trainer, callback) for callback in callbacks if _kinds(callback)]
+
+
+def _kinds(callback: Any) -> list[str]:
+    classes = type(callback).mro()
+    return [c.__name__ for c in classes if c.__module__.startswith("transformers.integrations")]
+
+
+def _logger(trainer: Any, callback: Any) -> Logger:
+    """TensorBoard's and W&B's own `on_log` would put "train/" before our names."""
+    kinds = _kinds(callback)
+
+    def write(metrics: dict[str, float], step: int) -> None:
+        if "TensorBoardCallback" in kinds:
+            for name, value in metrics.items() if callback.tb_writer else ():
+                callback.tb_writer.add_scalar(name, value, step)
+        elif "WandbCallback" in kinds:
+            sys.modules["wandb"].log({**metrics, "train/global_step": step})
+        else:
+            state = copy.copy(trainer.state)
+            state.global_step = step
+            callback.on_log(trainer.args, state, trainer.control, logs=metrics, model=trainer.model)
+
+    write.__name__ = type(callback).__name__
+    return write
