@@ -3,5 +3,18 @@
 from steptally.analysis.errors import AnalysisError
 from steptally.analysis.kernels.result import Kernel, Unmatched, Utilization
 from steptally.analysis.kernels.weighting import nsight
+from steptally.analysis.runs.events import Event
+from steptally.analysis.runs.run import Run, load
+from steptally.analysis.runs.waiting import Straggler
 
-__all__ = ["AnalysisError", "Kernel", "Unmatched", "Utilization", "nsight"]
+__all__ = [
+    "AnalysisError",
+    "Event",
+    "Kernel",
+    "Run",
+    "Straggler",
+    "Unmatched",
+    "Utilization",
+    "load",
+    "nsight",
+]

@@ -102,7 +102,7 @@ def _time_lines(summary: Mapping[str, Any]) -> list[Line]:
         standard = [phase for phase in names.PHASES if phase in phases]
         for phase in standard + [phase for phase in phases if phase not in standard]:
             share = _share(phases[phase], step_time)
-            remark = share if phase in standard else f"{share}, within the above"
+            remark = share if phase in standard else f"{share}, overlaps the above"
             lines.append((f"  {phase}", seconds(phases[phase]), remark))
     if names.WARMUP_TIME in summary:
         lines.append(("warm-up step", seconds(summary[names.WARMUP_TIME]), ""))

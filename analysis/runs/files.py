@@ -1,0 +1,43 @@
+"""Finds the files of one run."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from steptally.analysis.errors import AnalysisError
+
+_FILE = re.compile(r"rank\d+-attempt\d+\.jsonl")
+_RUNS_SHOWN = 3
+
+
+def record_files(run: str | os.PathLike[str]) -> list[Path]:
+    """`run` is one file, a run's folder, or a folder with one run somewhere below it.
+
+    The folder makes the run, and not the id in the headers: with `out=`, those may differ.
+    """
+    path = Path(run).expanduser()
+    if not path.exists():
+        raise AnalysisError(
+            f"{path} does not exist. Pass a run's folder: the out= of its Tally, or what the "
+            "closing summary prints after 'record:'."
+        )
+    if not path.is_dir():
+        return [path]
+    runs: dict[Path, list[Path]] = {}
+    for folder, _, names in os.walk(path):
+        if files := [Path(folder, name) for name in sorted(names) if _FILE.fullmatch(name)]:
+            if Path(folder) == path:
+                return files
+            runs[Path(folder)] = files
+    if not runs:
+        raise AnalysisError(
+            f"{path} holds no run record: no file in or below it has a name like "
+            "rank0-attempt1.jsonl. Pass a run's folder, or one file of a record."
+        )
+    if len(runs) > 1:
+        shown = ", ".join(map(str, sorted(runs)[-_RUNS_SHOWN:]))
+        raise AnalysisError(f"{path} holds {len(runs)} runs. Pass one of them, such as {shown}")
+    (files,) = runs.values()
+    return files

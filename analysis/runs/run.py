@@ -1,0 +1,82 @@
+"""A whole run record, to ask questions of."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+
+from steptally.analysis.errors import AnalysisError
+from steptally.analysis.runs.attempts import Attempt, read_attempts
+from steptally.analysis.runs.events import Event, Kind, events_of
+from steptally.analysis.runs.files import record_files
+from steptally.analysis.runs.outline import Nesting, nesting_of, outline
+from steptally.analysis.runs.rows import RecordFile
+from steptally.analysis.runs.waiting import Straggler, straggler
+from steptally.rows import Step
+from steptally.text import printable
+
+
+def load(run: str | os.PathLike[str]) -> Run:
+    """Read a run's folder, a log folder that holds one run, or one file of a record.
+
+    What is merely incomplete opens, and `notes` says so. Anything else raises AnalysisError.
+    """
+    attempts, notes = read_attempts([RecordFile(path) for path in record_files(run)])
+    if not attempts:
+        raise AnalysisError(
+            f"{os.fspath(run)} holds no rows: it ends before its header, or is no run record."
+        )
+    return Run(attempts, notes)
+
+
+class Run:
+    """What `load` returns. `print(run)` gives one line for each phase."""
+
+    def __init__(self, attempts: Sequence[Attempt], notes: Sequence[str]) -> None:
+        self._attempts = attempts
+        self._events: dict[str, list[Event]] = {}
+        every = (event for attempt in attempts for event in events_of(attempt))
+        for event in sorted(every, key=lambda event: (event.start, -event.end)):
+            self._events.setdefault(event.name, []).append(event)
+        steps: dict[int, list[Step]] = {}
+        for attempt in attempts:
+            steps.setdefault(attempt.header.rank, []).extend(attempt.steps)
+
+        #: Every name that has events: the three sets below, and the steps' own under `tally/`.
+        self.phases = frozenset(self._events)
+        #: The names given to `tally.phase`.
+        self.user_phases = self._names("phase")
+        self.pauses = self._names("pause")
+        self.timers = self._names("timer")
+        #: Each parent's children. Under None are the names that ran with no parent.
+        self.nesting: Nesting = nesting_of(self._events)
+        self.ranks = tuple(steps)
+        #: Each rank's step rows, in order.
+        self.steps: Mapping[int, tuple[Step, ...]] = {
+            rank: tuple(sorted(rows, key=lambda row: row.step)) for rank, rows in steps.items()
+        }
+        unended = [
+            f"{parent!r} is a parent with no event: it never ended, or its file was not read."
+            for parent in self.nesting
+            if parent is not None and parent not in self.phases
+        ]
+        self.notes = tuple(map(printable, [*notes, *unended]))
+
+    def _names(self, kind: Kind) -> frozenset[str]:
+        events = self._events
+        return frozenset(name for name in events if any(x.kind == kind for x in events[name]))
+
+    def events(self, name: str) -> tuple[Event, ...]:
+        """All processes' events of this name, by their start; none for a name that never ran."""
+        return tuple(self._events.get(name, ()))
+
+    def waited_for(self) -> Straggler | None:
+        """The rank that held up the others, or None if no one rank stands out from the noise."""
+        return straggler(self._attempts)
+
+    def __str__(self) -> str:
+        return outline(self._events, self.nesting)
+
+    def __repr__(self) -> str:
+        steps = max(map(len, self.steps.values()))
+        return f"<Run: ranks={len(self.ranks)}, steps={steps}, phases={len(self.phases)}>"

@@ -1,0 +1,35 @@
+"""Writes run records with the real writer, as any number of hosts and processes would."""
+
+from unittest import mock
+
+from steptally.record import RecordWriter
+from steptally.rows import End, Span, Start, Step
+
+
+def write(rows, rank=0, world_size=1, began=1000.0, process=None, folder="run", end=True):
+    with (
+        mock.patch("os.getpid", lambda: process or 100 + rank),
+        mock.patch("socket.gethostname", lambda: f"host{rank // 2}"),
+    ):
+        writer = RecordWriter(folder, f"id of {rank}", rank=rank, world_size=world_size)
+    for row in [Start(wall_time=began), *rows, *[End(True)] * end]:
+        writer.write(row)
+    writer.close()
+    return writer.folder / f"rank{rank}-attempt{writer.attempt}.jsonl"
+
+
+def span(name, start, end, parent=None, pause=False, **fields):
+    return Span(name, pause, parent, start, end, end - start, **fields)
+
+
+def steps(all_phases, first=1, **fields):
+    """One after the other. A "wait" lies in backward, and a "pause" outside the step."""
+    now, rows = 0.0, []
+    for number, phases in enumerate(map(dict, all_phases), first):
+        pause, wait = phases.pop("pause", 0), phases.pop("wait", None)
+        if wait is not None:
+            phases["backward"] += wait
+        time, flags = sum(phases.values()), ("warmup",) * (number == first)
+        start, now = now, now + pause + time
+        rows.append(Step(number, number - 1, flags, start, now, time, phases, wait=wait, **fields))
+    return rows
