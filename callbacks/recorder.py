@@ -231,9 +231,9 @@ class Recorder:
         self._axis, self._first, self._look_closely = axis, False, False
         draft.beside = self.spans.end_step()
         if self._timeline is not None:
-            draft.mark = call(TIMING, self._timeline.end_step, self._wait)
-        self._pending.append(draft)
-        self.collect()
+            draft.mark = call(TIMING, self._timeline.end_step)
+        self._pending.append(draft)  # before any wait, in which Ctrl-C would part it from its mark
+        self.collect(self._wait)
         if self.window is not None:
             self.window.reach(standing.step)
 

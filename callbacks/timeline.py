@@ -21,6 +21,7 @@ class OpenSpan:
     pause: bool
     parent: str | None
     resting: bool
+    metric: str  #: its name among a step's `user_phases`
     start: float | None = None
     time: float = 0.0
 
@@ -122,16 +123,19 @@ class Timeline:
     def open(self, name: str, pause: bool, parent: str | None) -> OpenSpan | None:
         if self.clock.blocking and self.in_step and not pause:
             return None
-        span = OpenSpan(name, pause, self.innermost if parent is None else parent, self._resting)
+        parent = self.innermost if parent is None else parent
+        span = OpenSpan(name, pause, parent, self._resting, names.user_phase(name))
         self._mark(None, None)
         self._open += (span,)
-        self._set_state()
+        if pause:
+            self._set_state()
         return span
 
     def close(self, span: OpenSpan) -> None:
         self._mark(None, span)
         self._open = tuple(other for other in self._open if other is not span)
-        self._set_state()
+        if span.pause:
+            self._set_state()
 
     def set_resting(self, resting: bool) -> None:
         # What the loop did just before a rest is no part of the first lap after it.
@@ -143,11 +147,8 @@ class Timeline:
         """Mark a point that leaves the laps around it as they are."""
         return self._mark(None, ending)
 
-    def end_step(self, wait: bool) -> Any:
-        mark = self._mark(names.OTHER, _Border.STEP)
-        if wait:
-            self.clock.wait(mark)
-        return mark
+    def end_step(self) -> Any:
+        return self._mark(names.OTHER, _Border.STEP)
 
     def wait(self) -> None:
         """Block until every mark can be read."""
@@ -181,8 +182,9 @@ class Timeline:
             if span.pause:
                 return True
         if not self._read_resting:
-            for name in dict.fromkeys(names.user_phase(span.name) for span in inside):
-                self._user_phases[name] = self._user_phases.get(name, 0.0) + seconds
+            spent = self._user_phases
+            for name in dict.fromkeys([span.metric for span in inside]):
+                spent[name] = spent.get(name, 0.0) + seconds
         return False
 
     def _end(self, ending: _Ending) -> None:

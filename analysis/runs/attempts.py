@@ -18,7 +18,6 @@ _RANKS_SHOWN = 8
 class Attempt:
     """What one process wrote."""
 
-    name: str
     header: Header
     origin: float  #: the Unix time from which its rows count
     length: float = 0.0
@@ -29,7 +28,7 @@ class Attempt:
 
     @classmethod
     def read(cls, file: RecordFile, header: Header) -> Attempt:
-        attempt = cls(file.path.name, header, header.wall_time)
+        attempt = cls(header, header.wall_time)
         for row in file.rows():
             if isinstance(row, Step):
                 attempt.steps.append(row)

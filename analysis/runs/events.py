@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from steptally import names
@@ -37,28 +39,66 @@ class Event:
     attempt: int
 
 
-def events_of(attempt: Attempt) -> Iterator[Event]:
-    header, origin = attempt.header, attempt.origin
-    event = partial(
-        Event, host=header.host, process=header.process, rank=header.rank, attempt=header.attempt
-    )
+@dataclass(slots=True)
+class Totals:
+    """All the events of one name."""
+
+    count: int = 0
+    time: float = 0.0
+    kinds: set[Kind] = field(default_factory=set)
+    processes: set[tuple[str, int]] = field(default_factory=set)
+    parents: dict[str | None, float] = field(default_factory=dict)  #: with the first start
+
+
+#: An event's first six fields, and its thread. Each step has several, so they are made on demand.
+_Bare = tuple[str, str | None, Kind, float, float, float, str | None]
+
+
+def _of_spans(attempt: Attempt) -> Iterator[_Bare]:
+    origin = attempt.origin
     for span in attempt.spans:
         kind: Kind = "timer" if span.timer else "pause" if span.pause else "phase"
-        start, end, thread = origin + span.start, origin + span.end, span.thread or header.thread
-        yield event(span.name, span.parent, kind, start, end, span.time, thread=thread)
+        start, end = origin + span.start, origin + span.end
+        yield span.name, span.parent, kind, start, end, span.time, span.thread
+
+
+def _of_steps(attempt: Attempt) -> Iterator[_Bare]:
+    origin, thread = attempt.origin, attempt.header.thread
     for step in attempt.steps:
         if step.start is None or step.end is None or step.time is None:
             continue
-        part = partial(
-            event,
-            kind="step",
-            start=origin + step.start,
-            end=origin + step.end,
-            thread=header.thread,
-        )
+        start, end = origin + step.start, origin + step.end
         if step.flags:  # apart, so that the means are those of `summary()`
-            yield part(names.PREFIX + step.flags[0], None, time=step.time)
+            yield names.PREFIX + step.flags[0], None, "step", start, end, step.time, thread
             continue
-        yield part(STEP, None, time=step.time)
+        yield STEP, None, "step", start, end, step.time, thread
         for phase, seconds in (step.phases or {}).items():
-            yield part(names.PREFIX + phase, STEP, time=seconds)
+            yield names.PREFIX + phase, STEP, "step", start, end, seconds, thread
+
+
+def events_named(name: str, attempts: Sequence[Attempt]) -> list[Event]:
+    events = []
+    for attempt in attempts:
+        header = attempt.header
+        steps = _of_steps(attempt) if name.startswith(names.PREFIX) else ()
+        for bare in itertools.chain(_of_spans(attempt), steps):
+            if bare[0] == name:
+                place = header.host, header.process, bare[6], header.rank, header.attempt
+                events.append(Event(*bare[:6], *place))
+    return sorted(events, key=lambda event: (event.start, -event.end))
+
+
+def totals_by_name(attempts: Sequence[Attempt]) -> dict[str, Totals]:
+    by_name: defaultdict[str, Totals] = defaultdict(Totals)
+    for attempt in attempts:
+        process = attempt.header.host, attempt.header.process
+        every = itertools.chain(_of_steps(attempt), _of_spans(attempt))
+        for name, parent, kind, start, _, time, _ in every:
+            totals = by_name[name]
+            totals.count += 1
+            totals.time += time
+            totals.kinds.add(kind)
+            totals.processes.add(process)
+            if start < totals.parents.get(parent, math.inf):
+                totals.parents[parent] = start
+    return dict(sorted(by_name.items(), key=lambda item: min(item[1].parents.values(), default=0)))

@@ -72,22 +72,20 @@ class Shape(Generic[T]):
     def __init__(self, row_type: Callable[..., T]) -> None:
         self._type = row_type
         self._fields = {name: _Field(name, x) for name, x in get_type_hints(row_type).items()}
-        required = _required(row_type)
-        # The writer leaves out None, also where the row has no default for it.
-        self._blanks = dict.fromkeys(name for name in required if self._fields[name].optional)
-        self._required = [name for name in required if name not in self._blanks]
+        parameters = inspect.signature(row_type).parameters
+        self._defaults = {name: parameter.default for name, parameter in parameters.items()}
+        for name, field in self._fields.items():
+            if field.optional:  # the writer leaves out None, whatever the row's default
+                self._defaults[name] = None
+        plain = (int, tuple, NoneType)  # and not the stand-in for no default, or for a factory
+        self._required = [name for name, x in self._defaults.items() if not isinstance(x, plain)]
 
     def __call__(self, line: dict[str, Any]) -> T:
-        known, values = self._fields.get, self._blanks.copy()
+        known, values = self._fields.get, self._defaults.copy()
         for name, value in line.items():
             if (field := known(name)) is not None:
                 values[name] = value if type(value) in field.plain else field.read(value)
         for name in self._required:
-            if name not in values:
+            if name not in line:
                 raise Mismatch(f"{name} is missing")
-        return self._type(**values)
-
-
-def _required(row_type: Any) -> list[str]:
-    parameters = inspect.signature(row_type).parameters.values()
-    return [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+        return self._type(*values.values())  # by keyword, this would take as long as the checks

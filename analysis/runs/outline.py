@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 
 from steptally import names
-from steptally.analysis.runs.events import STEP, Event
+from steptally.analysis.runs.events import STEP, Totals
 from steptally.text import printable, seconds
 
 Nesting = Mapping[str | None, tuple[str, ...]]
 
 
-def nesting_of(events: Mapping[str, Sequence[Event]]) -> Nesting:
+def nesting_of(phases: Mapping[str, Totals]) -> Nesting:
     """Each parent's children, in the order in which they first began under it."""
-    first: dict[tuple[str | None, str], float] = {}
-    for name, its_events in events.items():
-        for event in its_events:
-            first.setdefault((event.parent, name), event.start)
+    first = {
+        (parent, name): start
+        for name, its in phases.items()
+        for parent, start in its.parents.items()
+    }
     children: dict[str | None, list[str]] = {None: []}
     for parent, name in sorted(first, key=first.__getitem__):
         children.setdefault(parent, []).append(name)
@@ -25,7 +26,7 @@ def nesting_of(events: Mapping[str, Sequence[Event]]) -> Nesting:
     return {parent: tuple(its_children) for parent, its_children in children.items()}
 
 
-def _walk(nesting: Nesting, phases: Sequence[str]) -> Iterator[tuple[str, int, str | None]]:
+def _walk(nesting: Nesting, phases: Collection[str]) -> Iterator[tuple[str, int, str | None]]:
     """Each phase once, with its depth and the parent under which it is shown."""
     unended = [parent for parent in nesting if parent is not None and parent not in phases]
     orphans = [name for parent in unended for name in nesting[parent]]
@@ -40,24 +41,20 @@ def _walk(nesting: Nesting, phases: Sequence[str]) -> Iterator[tuple[str, int, s
                 stack += [(child, depth + 1, name) for child in reversed(nesting.get(name, ()))]
 
 
-def outline(events: Mapping[str, Sequence[Event]], nesting: Nesting) -> str:
+def outline(phases: Mapping[str, Totals], nesting: Nesting) -> str:
     lines = []
-    for name, depth, shown_under in _walk(nesting, list(events)):
-        its = events[name]
-        total = sum(event.time for event in its)
-        processes = len({(event.host, event.process) for event in its})
-        remarks: list[str] = sorted({event.kind for event in its} & {"pause", "timer"})
-        parents = {event.parent for event in its if event.parent not in (None, shown_under)}
-        if parents:
-            also = "also " * any(event.parent == shown_under for event in its)
-            remarks.append(f"{also}under {', '.join(sorted(map(str, parents)))}")
+    for name, depth, shown_under in _walk(nesting, phases):
+        its = phases[name]
+        remarks: list[str] = sorted(its.kinds & {"pause", "timer"})
+        if others := sorted(p for p in its.parents if p is not None and p != shown_under):
+            remarks.append(f"{'also ' * (shown_under in its.parents)}under {', '.join(others)}")
         lines.append(
             (
                 "  " * depth + printable(name),
-                f"{len(its):,} {'event ' if len(its) == 1 else 'events'}",
-                f"{processes:,} {'process  ' if processes == 1 else 'processes'}",
-                f"{seconds(total)} total",
-                f"{seconds(total / len(its))} mean",
+                f"{its.count:,} {'event ' if its.count == 1 else 'events'}",
+                f"{len(its.processes):,} {'process  ' if len(its.processes) == 1 else 'processes'}",
+                f"{seconds(its.time)} total",
+                f"{seconds(its.time / its.count)} mean",
                 printable("; ".join(remarks)),
             )
         )

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from steptally.analysis.errors import AnalysisError
 from steptally.analysis.runs.attempts import Attempt, read_attempts
-from steptally.analysis.runs.events import Event, Kind, events_of
+from steptally.analysis.runs.events import Event, Kind, events_named, totals_by_name
 from steptally.analysis.runs.files import record_files
 from steptally.analysis.runs.outline import Nesting, nesting_of, outline
 from steptally.analysis.runs.rows import RecordFile
@@ -34,22 +34,19 @@ class Run:
 
     def __init__(self, attempts: Sequence[Attempt], notes: Sequence[str]) -> None:
         self._attempts = attempts
-        self._events: dict[str, list[Event]] = {}
-        every = (event for attempt in attempts for event in events_of(attempt))
-        for event in sorted(every, key=lambda event: (event.start, -event.end)):
-            self._events.setdefault(event.name, []).append(event)
+        self._totals = totals_by_name(attempts)
         steps: dict[int, list[Step]] = {}
         for attempt in attempts:
             steps.setdefault(attempt.header.rank, []).extend(attempt.steps)
 
         #: Every name that has events: the three sets below, and the steps' own under `tally/`.
-        self.phases = frozenset(self._events)
+        self.phases = frozenset(self._totals)
         #: The names given to `tally.phase`.
         self.user_phases = self._names("phase")
         self.pauses = self._names("pause")
         self.timers = self._names("timer")
         #: Each parent's children. Under None are the names that ran with no parent.
-        self.nesting: Nesting = nesting_of(self._events)
+        self.nesting: Nesting = nesting_of(self._totals)
         self.ranks = tuple(steps)
         #: Each rank's step rows, in order.
         self.steps: Mapping[int, tuple[Step, ...]] = {
@@ -63,19 +60,18 @@ class Run:
         self.notes = tuple(map(printable, [*notes, *unended]))
 
     def _names(self, kind: Kind) -> frozenset[str]:
-        events = self._events
-        return frozenset(name for name in events if any(x.kind == kind for x in events[name]))
+        return frozenset(name for name, totals in self._totals.items() if kind in totals.kinds)
 
     def events(self, name: str) -> tuple[Event, ...]:
         """All processes' events of this name, by their start; none for a name that never ran."""
-        return tuple(self._events.get(name, ()))
+        return tuple(events_named(name, self._attempts))
 
     def waited_for(self) -> Straggler | None:
         """The rank that held up the others, or None if no one rank stands out from the noise."""
         return straggler(self._attempts)
 
     def __str__(self) -> str:
-        return outline(self._events, self.nesting)
+        return outline(self._totals, self.nesting)
 
     def __repr__(self) -> str:
         steps = max(map(len, self.steps.values()))

@@ -163,6 +163,7 @@ def test_a_file_cut_at_any_byte_opens_with_the_whole_rows_before_the_cut():
         (b'{"kind":"note","text":"\xff"}', "UTF-8"),
         (b"[1]", "no kind"),
         (b'{"kind":"span","name":"a","pause":false}', "start is missing"),
+        (b'{"kind":"weights","trainable":1,"frozen":0}', "groups is missing"),
         (b'{"kind":"step","step":"2","axis":1}', "step holds '2' in place of a whole number"),
         (b'{"kind":"step","step":2,"axis":1,"phases":{"data":null}}', "phases holds None"),
         (b'{"kind":"step","step":2,"axis":1,"flags":"warmup"}', "in place of a list"),
@@ -198,6 +199,7 @@ def test_each_wrong_path_gets_its_own_message():
 
 def test_every_row_is_read_back_as_it_was_written():
     rows = [
+        Start(step=5, samples=None, tokens=None),
         ParamCount(9, 2, {"dense": 9}, ("head.bias",)),
         DevicePeak("bfloat16", 989.4, "listed", "H100"),
         Compilation(1, "step", 2.5),

@@ -172,6 +172,21 @@ def test_closing_after_an_exception_does_not_wait_for_a_stuck_device(monkeypatch
     assert not {"warmup_time", "loss", "eta"} & summary.keys()
 
 
+def test_an_interrupt_while_waiting_for_the_device_keeps_the_step():
+    def interrupted(mark):
+        loop.device.host = mark
+        raise KeyboardInterrupt
+
+    loop = Loop(sync="step")
+    loop.batch()
+    loop.device.wait = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        loop.batch(compute=3)
+    loop.recorder.close(completed=False)
+    summary = loop.ledger.summary()
+    assert (summary["steps"], summary["step_time"]) == (2, 3)
+
+
 def test_memory_does_not_grow_with_the_steps(tmp_path):
     loop = Loop(epochs=1000, record=RecordWriter(tmp_path, "run"))
     sizes = []

@@ -222,6 +222,18 @@ def test_a_rest_between_accumulated_batches_leaves_the_step_whole(device):
     assert (summary["step_time"], summary["time/compute"], summary["samples"]) == (2, 2, 32)
 
 
+def test_a_device_that_must_be_waited_for_times_the_phases_outside_its_steps(device):
+    device.blocking = True
+    loop = recorded(device, resting=True, sync="step")
+    with loop.recorder.phase("total"):
+        device.launch(4)
+        loop.recorder.resume()
+        with loop.recorder.phase("minibatch"):
+            loop.batch()
+        loop.recorder.rest()
+    assert spans("name", "time") == [("total", 5)]
+
+
 def test_a_restart_replaces_the_totals_the_axis_and_the_first_profiled_step(device):
     class Window:
         is_open, reached = False, []
