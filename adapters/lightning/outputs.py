@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -13,27 +14,39 @@ from steptally.adapters.outputs import Outputs
 from steptally.callbacks.guard import Guard
 from steptally.callbacks.ledger import Ledger, Logger
 from steptally.callbacks.options import Options, Part
+from steptally.callbacks.peers import Peers
 from steptally.loggers.console import write_lines
-from steptally.record import new_run_id
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
 class TrainerOutputs(Outputs):
-    def __init__(self, trainer: Trainer, options: Options, guard: Guard) -> None:
+    def __init__(self, trainer: Trainer, options: Options, guard: Guard, peers: Peers) -> None:
         self._trainer = trainer
-        # The id and the folder are broadcasts, so every rank makes them here, before anything can
-        # fail on one.
+        self._held: dict[str, torch.Tensor] = {}
+        self._peers = peers
+        self._fresh_run = peers.run_id()  #: a checkpoint may bring another
         super().__init__(
             options,
             guard,
-            trainer.strategy.broadcast(new_run_id()),
-            log_dir=str(trainer.log_dir or trainer.default_root_dir),
-            rank=trainer.global_rank,
-            world_size=trainer.world_size,
+            self._fresh_run,
+            log_dir="" if peers.rank else self._common_folder(private.log_dir(trainer)),
+            rank=peers.rank,
+            world_size=peers.size,
             say=self._write_above_bar,
         )
+
+    def _common_folder(self, mine: str) -> str:
+        return self._peers.first(f"log folder of {self._fresh_run}", mine)
+
+    def start(self) -> None:
+        """Training starts. Lightning has had a barrier, so each rank's `setup` is done."""
+        self._peers.retire(self._fresh_run)
+        if self._peers.rank != 0:  # a logger knows its folder on rank 0 only
+            self._log_dir = self._common_folder(str(self._trainer.default_root_dir))
+        if self._peers.size > 1:
+            self._hold_places()
 
     def open_ledger(self, parts: Part) -> Ledger:
         trainer = self._trainer
@@ -54,6 +67,24 @@ class TrainerOutputs(Outputs):
         watchers = [*private.callbacks(self._trainer), *self._trainer.lr_scheduler_configs]
         keys = [str(getattr(watcher, "monitor", "")) for watcher in watchers]
         return [key.removeprefix(names.PREFIX) for key in keys if key.startswith(names.PREFIX)]
+
+    def _hold_places(self) -> None:
+        """Give each of our metrics that a checkpoint monitors a NaN, until it has a value.
+
+        A ModelCheckpoint that misses its key skips a collective. If that happened on one rank
+        only, as where its measuring has failed, the others would wait for ever.
+        """
+        for callback in self._trainer.checkpoint_callbacks:
+            if (key := str(getattr(callback, "monitor", ""))).startswith(names.PREFIX):
+                self._held[key] = torch.tensor(math.nan, dtype=torch.float64, device="cpu")
+        private.callback_metrics(self._trainer).update(self._held)
+
+    def release_places(self) -> None:
+        shown, held, self._held = private.callback_metrics(self._trainer), self._held, {}
+        for key, placeholder in held.items():
+            if shown.get(key) is placeholder:
+                del shown[key]
+                self._guard.warn(f"a checkpoint monitors {key}, which this process never measured.")
 
     def show(self, metrics: Mapping[str, float]) -> None:
         """In float64, where `self.log` would round a parameter count to float32."""

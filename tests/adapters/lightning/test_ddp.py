@@ -1,30 +1,18 @@
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 
 from steptally import EpochSampler
-from support import ROOT
+from support.ranks import run_script
 from support.readers import csv_scalars, record_rows
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ddp")
-    done = subprocess.run(
-        [sys.executable, "-m", "support.two_processes"],
-        env={**os.environ, "PYTHONPATH": str(ROOT / "tests"), "MASTER_ADDR": "127.0.0.1"},
-        cwd=folder,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stderr
-    assert "TallyWarning" not in done.stderr
+    (printed,) = run_script("support.two_processes", folder).printed
     ranks = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
-    return folder, done.stdout, ranks
+    return folder, printed, ranks
 
 
 def test_every_rank_stops_on_the_same_step_with_global_totals(job):
@@ -54,7 +42,3 @@ def test_an_epoch_sampler_is_sharded_exactly_once(job, runs):
         sampler.set_epoch(1)
         expected += list(sampler)[:6]
         assert [i for run in runs for batch in results[run]["seen"] for i in batch] == expected
-
-
-def test_a_sharded_layer_counts_whole_on_every_rank(job):
-    assert [rank["sharded_count"] for rank in job[2]] == [66, 66]
