@@ -32,6 +32,8 @@ class Draft:
         phases, user_phases = reading.phases, reading.user_phases
         if (wait := phases.pop(names.WAIT, None)) is not None:
             phases[names.BACKWARD] = phases.get(names.BACKWARD, 0.0) + wait
+        if (barrier := phases.pop(names.BARRIER, None)) is not None:
+            phases[names.OTHER] += barrier
         for name, seconds in self.beside.items() if self.beside else ():
             user_phases[name] = user_phases.get(name, 0.0) + seconds
         return {
@@ -41,6 +43,7 @@ class Draft:
             "phases": phases if with_phases else None,
             "user_phases": user_phases or None,
             "wait": wait,
+            "barrier": barrier,
             "rest": reading.rest or None,
         }
 

@@ -54,6 +54,7 @@ class Step(NamedTuple):
     recomputed_flops: Mapping[str, float] | None = None
     module_flops: Mapping[str, float] | None = None
     wait: float | None = None  #: the part of backward after this rank's gradients were computed
+    barrier: float | None = None  #: the part of other in the framework's own collectives
     rest: float | None = None  #: outside the loop, from start to end, less the pauses
 
 

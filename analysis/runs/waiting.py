@@ -18,9 +18,9 @@ from steptally.analysis.runs.attempts import Attempt, missing_ranks
 from steptally.rows import Step
 
 _ALONE = (names.OPTIMIZER, names.OTHER, names.DATA, names.TRANSFER)
-#: The phases up to each meeting: DDP's buffer broadcast or FSDP's first all-gather; the start of
-#: backward; and the exchange of gradients.
-_LEGS = (_ALONE, (*_ALONE, names.FORWARD), names.PHASES)
+#: The phases up to each meeting: a collective in logging or in the framework's loop; DDP's buffer
+#: broadcast or FSDP's first all-gather; the start of backward; and the exchange of gradients.
+_LEGS = ((names.OPTIMIZER,), _ALONE, (*_ALONE, names.FORWARD), names.PHASES)
 
 _FEWEST_STEPS = 5
 #: Of the step time. Below it, a rank's lateness and a difference between pauses count as noise.
@@ -80,8 +80,8 @@ def _pauses_differ(ranks: Together) -> bool:
 
 def _own_time(step: Step, phases: Sequence[str]) -> float:
     spent = step.phases or {}
-    known_wait = step.wait or 0.0 if names.BACKWARD in phases else 0.0
-    return sum(spent.get(phase, 0.0) for phase in phases) - known_wait
+    waited = {names.BACKWARD: step.wait, names.OTHER: step.barrier}
+    return sum(spent.get(phase, 0.0) - (waited.get(phase) or 0.0) for phase in phases)
 
 
 def _last_to_arrive(steps: Sequence[Together], leg: Sequence[str]) -> Straggler | None:

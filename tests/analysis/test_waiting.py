@@ -14,7 +14,9 @@ JAX = {"data": 1, "compute": 10, "other": 0.5}
 ENGINES = {
     "ddp": (TORCH, {}, {"backward": "wait"}),
     "ddp with buffers": (TORCH, {"forward": "forward"}, {"backward": "wait"}),
+    "lightning": (TORCH, {"data": "barrier", "forward": "forward"}, {"backward": "wait"}),
     "fsdp": (TORCH, {"forward": "forward"}, {"backward": "backward"}),
+    "synced logging": (TORCH, {}, {"backward": "wait", "other": "other"}),
     "jax": (JAX, {}, {"compute": "compute"}),
     "local sgd": (TORCH, {}, {}),
 }

@@ -1,5 +1,6 @@
 """The recorder and the pacer under a hand-written loop, as a JAX or torch adapter drives them."""
 
+import gc
 import math
 import tracemalloc
 import warnings
@@ -195,6 +196,7 @@ def test_memory_does_not_grow_with_the_steps(tmp_path):
         for _ in range(2000):
             loop.batch(load=2)
         loop.ledger.flush()
+        gc.collect()  # or Python's free lists count as growth
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     loop.recorder.close()

@@ -1,5 +1,6 @@
 """Phases in any thread, and the time outside the loop."""
 
+import gc
 import multiprocessing
 import threading
 import tracemalloc
@@ -128,6 +129,7 @@ def test_a_process_without_steps_writes_each_phase_at_once_and_keeps_none(device
         in_thread(lambda: [work() for _ in range(1000)])
         for _ in range(1000):
             work()
+        gc.collect()  # or Python's free lists count as growth
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert sizes[1] - sizes[0] < 8 * 2000
@@ -267,6 +269,18 @@ def test_the_wait_for_other_ranks_is_part_of_backward_and_no_metric(device):
     assert (summary["time/backward"], summary["step_time"]) == (10, 11)
     assert not [name for name in summary if "wait" in name]
     assert [step.get("wait") for step in record_rows("run", "step")] == [None, 6]
+
+
+def test_the_frameworks_barrier_is_part_of_other_and_no_metric(device):
+    loop = recorded(device)
+    loop.batch()
+    device.host_work(5)
+    loop.recorder.lap(names.BARRIER)
+    loop.batch()
+    loop.recorder.close()
+    summary = loop.ledger.summary()
+    assert (summary["time/other"], summary["step_time"]) == (4, 5) and "time/barrier" not in summary
+    assert [step.get("barrier") for step in record_rows("run", "step")] == [None, 4]
 
 
 def test_a_failing_fence_costs_one_warning_and_the_body_still_runs(device):

@@ -1,6 +1,7 @@
 """Named timers, on the device's clock and without it."""
 
 import copy
+import gc
 import pickle
 import tracemalloc
 
@@ -167,6 +168,7 @@ def test_memory_does_not_grow_when_a_timer_is_never_read(device, loop, stepping)
         loop.recorder.collect()
         loop.ledger.flush()
         time_it(timer, device.host_work, 0)
+        gc.collect()  # or Python's free lists count as growth
         sizes.append(tracemalloc.get_traced_memory()[0])
         assert len(timer._waiting) <= 1
     tracemalloc.stop()

@@ -23,13 +23,15 @@ def span(name, start, end, parent=None, pause=False, **fields):
 
 
 def steps(all_phases, first=1, **fields):
-    """One after the other. A "wait" lies in backward, and a "pause" outside the step."""
+    """One after the other. A "wait" lies in backward, a "barrier" in other, a "pause" outside."""
     now, rows = 0.0, []
     for number, phases in enumerate(map(dict, all_phases), first):
-        pause, wait = phases.pop("pause", 0), phases.pop("wait", None)
-        if wait is not None:
-            phases["backward"] += wait
+        pause, waits = phases.pop("pause", 0), {}
+        for name, phase in (("wait", "backward"), ("barrier", "other")):
+            if name in phases:
+                waits[name] = phases.pop(name)
+                phases[phase] += waits[name]
         time, flags = sum(phases.values()), ("warmup",) * (number == first)
         start, now = now, now + pause + time
-        rows.append(Step(number, number - 1, flags, start, now, time, phases, wait=wait, **fields))
+        rows.append(Step(number, number - 1, flags, start, now, time, phases, **waits, **fields))
     return rows
