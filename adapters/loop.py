@@ -60,13 +60,13 @@ class Loop(Generic[M]):
         self._measuring = guard.may_measure()
         self._told: Start | None = None
         self._feed: Feed | None = None
-        self._process, self._thread = os.getpid(), threading.get_ident()
+        self._process, self._thread = os.getpid(), threading.current_thread()
         self._starting = threading.RLock()
         self._has_counted = False
         self._pauses = 0
         self._latest_pass: object = None
 
-    def _make_meter(self, start: Start) -> M:
+    def _make_meter(self) -> M:
         raise NotImplementedError
 
     def _open_feed(self, data: Any) -> Feed:
@@ -103,15 +103,20 @@ class Loop(Generic[M]):
         with self._starting:
             told, self._told = self._told, start
             if told is None:
-                self.meter = self.guard.call(MEASURING, self._make_meter, start)
+                self.meter = self.guard.call(MEASURING, self._make_meter)
                 self.ledger = self.meter.ledger if self.meter else None
+                self.measure(lambda meter: meter.start(start, self._thread))
             elif start != told:
                 self.measure(lambda meter: meter.recorder.restart(start))
 
-    def _adopt_thread(self) -> None:
+    @property
+    def _in_own_thread(self) -> bool:
+        return threading.get_ident() == self._thread.ident
+
+    def adopt_thread(self) -> None:
         """Until measuring begins, the loop may be in another thread than the one that made it."""
         if self._told is None:
-            self._thread = threading.get_ident()
+            self._thread = threading.current_thread()
 
     def batches(self, data: Any) -> Iterator[Any]:
         self._check_open()
@@ -119,7 +124,7 @@ class Loop(Generic[M]):
         if self._pauses and feed is not None and feed.data is not data:  # data to evaluate on
             return one_pass(data)
         self._leave_turn()
-        self._adopt_thread()
+        self.adopt_thread()
         if feed is None or feed.data is not data or self.pacer.budget is None:
             self._feed = feed = self._open_feed(data)
         return self._turns(feed, None)
@@ -135,7 +140,7 @@ class Loop(Generic[M]):
                 f"{budget} counts from the start of a run, and this Tally has already handed out "
                 "batches. Make a new Tally for the rounds."
             )
-        self._adopt_thread()
+        self.adopt_thread()
         self.pacer.budget = budget
         try:
             self._feed = feed = self._open_feed(data)
@@ -180,7 +185,7 @@ class Loop(Generic[M]):
             self.measure(lambda meter: meter.recorder.collect(wait=True))
 
     def _draw(self, feed: Feed) -> Turn | None:
-        if threading.get_ident() != self._thread:
+        if not self._in_own_thread:
             fault = RuntimeError("another thread reads tally.batches; prefetch inside it")
             self.guard.fail(MEASURING, fault)
         self.measure(lambda meter: meter.load())
@@ -216,7 +221,9 @@ class Loop(Generic[M]):
 
     def recorder(self) -> Recorder | None:
         """For a phase or a timer, which may be the first thing to be measured."""
-        if self.meter is None and threading.get_ident() == self._thread:
+        if self.guard.call(MEASURING, self._is_tracing):
+            return None
+        if self.meter is None:
             self.start()
         recorder: Recorder | None = self.measure(lambda meter: meter.recorder)
         return recorder
@@ -224,8 +231,8 @@ class Loop(Generic[M]):
     @contextlib.contextmanager
     def span(self, name: str, pause: bool, parent: str | None = None) -> Iterator[None]:
         span: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        ours = threading.get_ident() == self._thread
-        if not self.guard.call(MEASURING, self._is_tracing) and self.recorder() and self.meter:
+        ours = self._in_own_thread
+        if self.recorder() and self.meter:
             span = self.meter.span(name, pause, parent)
         self._pauses += ours and pause
         try:

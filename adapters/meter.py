@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,14 +14,17 @@ from steptally.callbacks.guard import Guard
 from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Options, Part
 from steptally.callbacks.pacer import Standing
+from steptally.callbacks.profiling import Profiler
 from steptally.callbacks.recorder import Recorder
+from steptally.capture import Capture
 from steptally.position import BatchSize
+from steptally.rows import Start
 
 _LOG_EVERY = 50
 
 
 class Meter:
-    """For each batch: `load`, `loaded`, `end_batch`, and for the last of a step `end_step`.
+    """`start`; then for each batch `load`, `loaded`, `end_batch`, and for the last of a step `end_step`.
 
     `frameworks` are the loggers that the framework also writes to.
     """
@@ -51,6 +55,15 @@ class Meter:
             on_count=outputs.print_count,
             fence=fence,
         )
+
+    def _profiler(self, capture: Capture, rank: int) -> Profiler:
+        raise NotImplementedError
+
+    def start(self, start: Start, thread: threading.Thread | None = None) -> None:
+        """Start the clock, outside the loop."""
+        recorder = self.recorder
+        recorder.window = self.outputs.open_window(recorder, start.step, self._profiler)
+        recorder.start(start, resting=True, thread=thread)
 
     def load(self) -> None:
         """The host turns to the data."""

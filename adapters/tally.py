@@ -110,6 +110,7 @@ class LoopTally:
             self._close(completed=not hasattr(sys, "last_value"))  # set by an uncaught exception
 
     def __enter__(self: T) -> T:
+        self._loop.adopt_thread()
         return self
 
     def __exit__(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -73,12 +74,24 @@ class Recorder:
         self._start = Start()
         self._collecting = False
 
-    def start(self, start: Start, axis: int | None = None, resting: bool = False) -> None:
-        """Start the clock. `axis` is the first place on the loggers' x-axis, if not the step."""
+    def start(
+        self,
+        start: Start,
+        axis: int | None = None,
+        resting: bool = False,
+        thread: threading.Thread | None = None,
+    ) -> None:
+        """Start the clock. `axis` is the first place on the loggers' x-axis, if not the step.
+
+        `thread` is the one that trains, if that is not the caller.
+        """
+        thread = thread or threading.current_thread()
         count = self._recount(started=False)
         self._start, origin = Start(wall_time=time.time()), host_time()
         if self._clock is not None:
-            self._timeline = self._guard.call(TIMING, Timeline, self._clock, origin, resting)
+            self._timeline = self._guard.call(
+                TIMING, Timeline, self._clock, origin, resting, thread.name
+            )
             if self._clock.blocking and Part.TIME in self.ledger.parts:
                 self._guard.note(
                     "time/<phase> is absent: this device is timed by waiting for it after each "
@@ -87,12 +100,12 @@ class Recorder:
         self._set_start(start, axis)
         if count is not None:
             self.ledger.add(count)
-        self.spans.start(self._timeline, origin, resting)
+        self.spans.start(self._timeline, origin, resting, thread.ident)
         self._reach_first_step()
 
-    def restart(self, start: Start, axis: int | None = None) -> None:
+    def restart(self, start: Start) -> None:
         """Before any step, replace what `start` was told. The clock runs on."""
-        self._set_start(start, axis)
+        self._set_start(start, None)
         self._reach_first_step()
 
     def _set_start(self, start: Start, axis: int | None) -> None:

@@ -40,15 +40,19 @@ class Spans:
         self._guard = ledger.guard
         self._collect = collect
         self._fence = fence
-        self._process, self._thread = os.getpid(), threading.get_ident()
+        self._process = os.getpid()
+        self._thread: int | None = threading.get_ident()
         self._origin: float | None = None
         self._stepped = False
         self._nesting = _Nesting()
         self._lock = threading.RLock()
         self._beside: dict[str, float] = {}
 
-    def start(self, timeline: Timeline | None, origin: float, resting: bool) -> None:
+    def start(
+        self, timeline: Timeline | None, origin: float, resting: bool, thread: int | None
+    ) -> None:
         self._timeline, self._origin, self.resting = timeline, origin, resting
+        self._thread = thread
 
     def close(self) -> None:
         with self._lock:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import threading
 from collections import deque
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -84,13 +83,13 @@ class Timeline:
     It serves the training thread alone. `origin` is the host's time as it is made.
     """
 
-    def __init__(self, clock: Clock, origin: float, resting: bool) -> None:
+    def __init__(self, clock: Clock, origin: float, resting: bool, thread: str) -> None:
         self.clock = clock
         self.unread: deque[Lap] = deque()
         self.done: deque[Span | Reading] = deque()  #: in order, for the recorder to take
         self.now = 0.0  #: the time of the last mark that has been read
         self._origin = origin
-        self._thread = threading.current_thread().name
+        self._thread = thread
         # Where the host is.
         self._open: tuple[OpenSpan, ...] = ()
         self._resting = resting

@@ -39,7 +39,7 @@ PHASES = (DATA, TRANSFER, FORWARD, BACKWARD, OPTIMIZER, COMPUTE, OTHER)
 #: The end of backward, from this rank's last gradient until all ranks have exchanged theirs. It is
 #: a lap and a field of the step's row. As a phase, it is part of backward.
 WAIT = "wait"
-#: The same for a collective that the framework runs between the phases. It is part of other.
+#: The same for a collective between the phases, or the place for one. It is part of other.
 BARRIER = "barrier"
 
 VALIDATION = "validation"

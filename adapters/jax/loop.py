@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +21,6 @@ from steptally.callbacks.loaders import batch_size_of
 from steptally.callbacks.loop_pacers import CarryingPacer
 from steptally.callbacks.options import Options
 from steptally.position import BatchSize
-from steptally.rows import Start
 
 _COMPILATIONS = "explaining compilations"
 
@@ -36,7 +34,7 @@ class JaxLoop(Loop[JaxMeter]):
         guard: Guard,
         pacer: CarryingPacer,
         sizes: Sizes,
-        make_meter: Callable[[Start], JaxMeter],
+        make_meter: Callable[[], JaxMeter],
     ) -> None:
         super().__init__(options, guard, pacer)
         self._sizes = sizes
@@ -44,8 +42,8 @@ class JaxLoop(Loop[JaxMeter]):
         self._stray_calls = 0
         self._wraps = False
 
-    def _make_meter(self, start: Start) -> JaxMeter:
-        return self._meter_from(start)
+    def _make_meter(self) -> JaxMeter:
+        return self._meter_from()
 
     def _open_feed(self, data: Any) -> Feed:
         guard = self.guard
@@ -131,8 +129,8 @@ class JaxLoop(Loop[JaxMeter]):
 
     def _is_training(self) -> bool:
         """False for a call that evaluates, is only traced, or comes from another thread."""
-        self._adopt_thread()
-        if self.closed or self._pauses or threading.get_ident() != self._thread:
+        self.adopt_thread()
+        if self.closed or self._pauses or not self._in_own_thread:
             return False
         return not self.guard.call(MEASURING, private.is_tracing)
 

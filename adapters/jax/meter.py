@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from typing import Any, SupportsFloat
 
@@ -28,8 +27,10 @@ from steptally.adapters.outputs import Outputs
 from steptally.callbacks.guard import TIMING, Guard
 from steptally.callbacks.options import Options
 from steptally.callbacks.pacer import Standing
+from steptally.callbacks.profiling import Profiler
+from steptally.capture import Capture
 from steptally.position import BatchSize
-from steptally.rows import Compilation, Start
+from steptally.rows import Compilation
 from steptally.text import seconds
 
 _LOSS = "reading the loss"
@@ -37,7 +38,7 @@ _RECOMPILATIONS_NOTED = 5
 
 
 class JaxMeter(Meter):
-    """It exists from the first batch, call or phase on, and starts the clock as it is made."""
+    """It exists from the first batch, call or phase on."""
 
     def __init__(
         self,
@@ -46,7 +47,6 @@ class JaxMeter(Meter):
         model: Model,
         census: Census | None,
         rates: Rates | None,
-        start: Start,
     ) -> None:
         self._model = model
         self._rates = rates
@@ -70,9 +70,9 @@ class JaxMeter(Meter):
         self._recompilations = 0
         self._warned_of_recompiling = False
         self.flops = CallFlops(options, self.recorder, model, self._drain)
-        profiler = functools.partial(profiler_for, self._drain)
-        self.recorder.window = self.outputs.open_window(self.recorder, start.step, profiler)
-        self.recorder.start(start, resting=True)
+
+    def _profiler(self, capture: Capture, rank: int) -> Profiler:
+        return profiler_for(self._drain, capture, rank)
 
     def _drain(self) -> None:
         self._clock.fence()

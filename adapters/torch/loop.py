@@ -23,7 +23,6 @@ from steptally.callbacks.loop_pacers import CarryingPacer, EpochPacer, LoopPacer
 from steptally.callbacks.options import Options
 from steptally.errors import ConfigError
 from steptally.position import BatchSize, Position, SavedState
-from steptally.rows import Start
 
 _LAYOUT = "reading how the model is spread over the ranks"
 
@@ -101,11 +100,9 @@ class TorchLoop(Loop[TorchMeter]):
                 self._outputs.run, self._outputs.attempt = self._saved.run, self._saved.attempt
         return self._outputs
 
-    def _make_meter(self, start: Start) -> TorchMeter:
+    def _make_meter(self) -> TorchMeter:
         outputs = self._open_outputs()
-        meter = TorchMeter(self._options, self.guard, outputs, self._model, self._optimizers)
-        meter.start(start)
-        return meter
+        return TorchMeter(self._options, self.guard, outputs, self._model, self._optimizers)
 
     def _begin_turn(self, turn: Turn) -> None:
         if self._updates is not None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import threading
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -29,6 +29,8 @@ from steptally.callbacks.flop_meter import FlopMeter
 from steptally.callbacks.guard import COUNTING, FLOPS, MEASURING, TIMING, Guard
 from steptally.callbacks.options import Options, Part
 from steptally.callbacks.pacer import Standing
+from steptally.callbacks.profiling import Profiler
+from steptally.capture import Capture
 from steptally.position import BatchSize
 from steptally.rows import Start
 
@@ -81,7 +83,10 @@ class TorchMeter(Meter):
         self._has_begun = self._has_read_rates = False
         self._accounts_for_transfer = False
 
-    def start(self, start: Start) -> None:
+    def _profiler(self, capture: Capture, rank: int) -> Profiler:
+        return profiler_for(self._device, capture, rank)
+
+    def start(self, start: Start, thread: threading.Thread | None = None) -> None:
         call, recorder, patches = self._guard.call, self.recorder, self._patches
         optimizers = list(self._optimizers.values())
         if self._options.gradient_norm and distributed.is_sharded(self._model):
@@ -92,18 +97,18 @@ class TorchMeter(Meter):
             self._norms = call(_NORM, Norms, self._probe, optimizers, patches)
         if undo := call("watching torch.compile", watch_compiler, self._compiled):
             patches.on_undo(undo)
-        waits = distributed.steps_together(self._model)
+        meeting = None
+        if distributed.peers(self._guard).size > 1:
+            meeting = names.WAIT if distributed.steps_together(self._model) else names.BARRIER
         self._phases = Phases(
             recorder,
             hookable(optimizers),
             patches,
-            waits,
+            meeting,
             self._after_backward,
             self._before_update,
         )
-        profiler = partial(profiler_for, self._device)
-        recorder.window = self.outputs.open_window(recorder, start.step, profiler)
-        recorder.start(start, resting=True)
+        super().start(start, thread)
 
     def _may_count(self) -> bool:
         working = self._guard.failed.isdisjoint((FLOPS, MEASURING))

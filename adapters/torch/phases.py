@@ -22,19 +22,23 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Phases:
-    """It listens between `listen` and `stop`, in that thread. `waits` is for synchronized ranks."""
+    """It listens between `listen` and `stop`, in that thread.
+
+    `meeting` is where ranks may wait for each other: WAIT at the end of backward, or BARRIER
+    between that and the update, where a loop exchanges gradients by itself.
+    """
 
     def __init__(
         self,
         recorder: Recorder,
         optimizers: Sequence[Optimizer],
         patches: Patches,
-        waits: bool,
+        meeting: str | None,
         after_backward: Callable[[], None],
         before_update: Callable[[Optimizer], None],
     ) -> None:
         self._recorder = recorder
-        self._waits = waits
+        self._meeting = meeting
         self._after_backward = after_backward
         self._before_update = before_update
         self._thread: int | None = None
@@ -107,7 +111,7 @@ class Phases:
         self._in_backward = self._has_seen_backward = True
         self._turn_to(names.FORWARD, names.BACKWARD)
         watch = contextlib.ExitStack()
-        if self._waits:
+        if self._meeting == names.WAIT:
             marking = after_own_gradients(roots, self._own_gradients_done)
             self._recorder.ledger.guard.call("timing the wait", watch.enter_context, marking)
         return watch
@@ -134,7 +138,8 @@ class Phases:
         # `args` begins with the optimizer.
         given = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(given):
-            self._turn_to(self._unnamed(), names.OPTIMIZER)
+            exchanged = self._meeting == names.BARRIER and self._has_seen_backward
+            self._turn_to(names.BARRIER if exchanged else self._unnamed(), names.OPTIMIZER)
             return None
         self._turn_to(names.OTHER, names.OPTIMIZER)
         if len(args) > 1:

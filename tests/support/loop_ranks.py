@@ -116,6 +116,18 @@ def on_one_rank():
     return fit(data=loader(10)) if dist.get_rank() == 0 else without_tally("ddp", 5)
 
 
+def exchanging_by_hand():
+    model = Plain()
+    optimizer = sgd(model)
+    model.body.register_forward_hook(lag)
+    with Tally(model, optimizer, steps=20, **{**QUIET, "out": "slow forward"}) as tally:
+        for batch in tally.batches(loader(40)):
+            model(*batch).backward()
+            dist.all_reduce(model.body.weight.grad)
+            optimizer.step()
+    return {}
+
+
 def slow_backward(model):
     model.body.weight.register_hook(lag)
 
@@ -138,6 +150,7 @@ def scenarios():
         "shared rounds": caught(in_rounds, [4, 8, 12, 16], DistributedDataParallel),
         "fault": caught(with_a_fault),
         "one rank": caught(on_one_rank),
+        "slow forward": caught(exchanging_by_hand),
         "slow data": caught(fit, data=Slow(), out="slow data"),
         "slow backward": caught(fit, prepare=slow_backward, steps=20, out="slow backward"),
     }

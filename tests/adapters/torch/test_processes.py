@@ -108,7 +108,7 @@ def test_one_rank_alone_may_have_a_tally(job):
     assert runs(job, "one rank")[0]["summary"]["samples"] == 4 * 10
 
 
-@pytest.mark.parametrize("phase", ["data", "backward"])
+@pytest.mark.parametrize("phase", ["data", "forward", "backward"])
 def test_the_record_tells_which_rank_the_others_waited_for(job, phase):
     slow = load(job.folder / f"slow {phase}").waited_for()
     assert (slow.rank, slow.phase) == (2, phase)
