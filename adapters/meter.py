@@ -24,7 +24,7 @@ _LOG_EVERY = 50
 
 
 class Meter:
-    """`start`; then for each batch `load`, `loaded`, `end_batch`, and for the last of a step `end_step`.
+    """`start`; for each batch `load`, `loaded` and `end_batch`; for each step `end_step`.
 
     `frameworks` are the loggers that the framework also writes to.
     """

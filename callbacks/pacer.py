@@ -77,6 +77,8 @@ class Pacer:
         return finish.step
 
     def rounds_done(self) -> int:
+        if self.finish is None:
+            return 0
         rounds = range(1, ((self.budget and self.budget.rounds) or 0) + 1)
         return bisect_right(rounds, self.position.steps, key=self.round_end)
 

@@ -44,6 +44,7 @@ BARRIER = "barrier"
 
 VALIDATION = "validation"
 CHECKPOINT = "checkpoint"
+ROUND_END = "round_end"
 PEAK_BENCHMARK = "peak_benchmark"
 #: The pause in which a profiler starts or stops, and the flag of the steps in between.
 PROFILE = "profile"

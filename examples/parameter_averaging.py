@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.multiprocessing.spawn import spawn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from steptally.adapters.torch import Tally
@@ -118,7 +119,7 @@ def main(arguments: Sequence[str] | None = None) -> Run:
     parser.add_argument("--out", type=Path, default=default, help="a new folder for the record")
     out = parser.parse_args(arguments).out
     with tempfile.TemporaryDirectory() as scratch:
-        torch.multiprocessing.spawn(process, (out, Path(scratch)), nprocs=1 + WORKERS)
+        spawn(process, (out, Path(scratch)), nprocs=1 + WORKERS)
     run = load(out)
     print(run)
     return run

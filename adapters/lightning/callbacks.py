@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from steptally.adapters.lightning import private
 from steptally.adapters.lightning.shell import Shell
+from steptally.adapters.options import read_options
 from steptally.budget import Budget
 from steptally.callbacks.options import BatchSizeFn, Options, Out, Part, Sync
 from steptally.errors import ConfigError
@@ -63,23 +65,7 @@ class Tally(Shell):
         profile: tuple[int, int] | None = None,
         verbose: bool = True,
     ) -> None:
-        options = Options(
-            budget=Budget.of(epochs, steps, samples),
-            accumulate=accumulate,
-            dataset_size=dataset_size,
-            batches_per_epoch=batches_per_epoch,
-            out=out,
-            loggers=check_loggers(loggers),
-            log_every=log_every,
-            sync=sync,
-            batch_size_fn=batch_size_fn,
-            flops_per_step=flops_per_step,
-            peak_tflops=peak_tflops,
-            gradient_norm=gradient_norm,
-            profile=profile,
-            verbose=verbose,
-        )
-        super().__init__(Part.ALL, options)
+        super().__init__(Part.ALL, read_options(locals()))
 
 
 class ParamCounter(Shell):
@@ -164,9 +150,17 @@ class ThroughputMeter(Shell):
 
 
 class EpochBudget(Shell):
-    """Ends the run after `epochs`, `steps` or `samples`, with validation and a checkpoint.
+    """Ends the run on its budget, with validation and a checkpoint.
 
-    It logs `tally/epoch`, `tally/progress` and `tally/eta`. The options are `Tally`'s.
+    It logs `tally/epoch`, `tally/progress` and `tally/eta`. The other options are `Tally`'s.
+
+    Args:
+        rounds: How many rounds the run is, each of `steps_per_round` or `epochs_per_round`.
+        steps_per_round: A round's length in updates of the weights.
+        epochs_per_round: Or in passes over the data, such as 0.2.
+        on_round_end: Gets the Trainer, the module and the round's number, from 1, after each
+            round's last step. So does any callback's method of this name, and the module's own
+            gets the number.
     """
 
     def __init__(
@@ -175,6 +169,10 @@ class EpochBudget(Shell):
         *,
         steps: int | None = None,
         samples: int | None = None,
+        rounds: int | None = None,
+        steps_per_round: int | None = None,
+        epochs_per_round: float | None = None,
+        on_round_end: Callable[[Any, Any, int], Any] | None = None,
         dataset_size: int | None = None,
         batches_per_epoch: int | None = None,
         batch_size_fn: BatchSizeFn | None = None,
@@ -184,8 +182,24 @@ class EpochBudget(Shell):
         log_every: int | None = None,
         verbose: bool = True,
     ) -> None:
-        if (budget := Budget.of(epochs, steps, samples)) is None:
-            raise ConfigError("EpochBudget has no budget. Pass epochs=, steps= or samples=.")
+        budget = Budget.of(epochs, steps, samples)
+        if any(x is not None for x in (rounds, steps_per_round, epochs_per_round, on_round_end)):
+            in_rounds = Budget.of_rounds(rounds, steps_per_round, epochs_per_round)
+            if budget is not None:
+                raise ConfigError(
+                    f"A run has one budget, but got {budget} and {in_rounds}. Keep one."
+                )
+            budget = in_rounds
+        if budget is None:
+            raise ConfigError(
+                "EpochBudget has no budget. Pass epochs=, steps=, samples= or rounds=."
+            )
+        if not (on_round_end is None or callable(on_round_end)):
+            raise ConfigError(
+                f"on_round_end={on_round_end!r} cannot be called. Pass a function of the Trainer, "
+                "the module and the round's number."
+            )
+        self._on_round_end = on_round_end
         options = Options(
             budget=budget,
             dataset_size=dataset_size,
@@ -198,6 +212,11 @@ class EpochBudget(Shell):
             verbose=verbose,
         )
         super().__init__(Part.PROGRESS, options)
+
+    def on_round_end(self, trainer: Trainer, pl_module: LightningModule, number: int) -> None:
+        """Called outside the step time, and before any validation or checkpoint of that step."""
+        if self._on_round_end is not None:
+            self._on_round_end(trainer, pl_module, number)
 
 
 class AutoTally(Tally):

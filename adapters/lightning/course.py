@@ -50,6 +50,7 @@ class Course:
         self.saved: Position | None = None  #: from a checkpoint, or from this Trainer's last fit
         self.begun = False
         self._keep_counters = False
+        self._rounds_done = 0
         self._validations: ValidationSchedule | None = None
         self._bar_total: int | None = None
         self._check_accumulation()
@@ -147,6 +148,7 @@ class Course:
                 return
             raise loaders.no_batches(budget)
         self._plan()
+        self._rounds_done = self.pacer.rounds_done()
         if self.pacer.finished:
             return
         if budget is not None:
@@ -234,6 +236,11 @@ class Course:
         if borders["ends_step"] and pacer.finished:
             self._limits.stop()
         return borders["ends_step"]
+
+    def ended_rounds(self) -> range:
+        """The numbers of those that have ended since the last call."""
+        before, self._rounds_done = self._rounds_done, self.pacer.rounds_done()
+        return range(before + 1, self._rounds_done + 1)
 
     def _warn_of_wrong_length(self, batches: int) -> None:
         if self._trainer.ckpt_path is None and self.pacer.position.epoch == 0:

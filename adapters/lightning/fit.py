@@ -21,6 +21,7 @@ from steptally.callbacks.batches import SIZES, size_from
 from steptally.callbacks.guard import FOLLOWING, MEASURING, Guard
 from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Options, Part
+from steptally.callbacks.recorder import Recorder
 from steptally.position import BatchSize, SavedState
 from steptally.rows import Start
 
@@ -198,10 +199,12 @@ class Fit:
         if meter is not None:
             self._guard.call("closing the run", meter.close, completed)
 
-    def span(self, name: str, pause: bool) -> contextlib.AbstractContextManager[None]:
-        if self._meter is None:
-            return contextlib.nullcontext()
-        return (self._meter.recorder.pause if pause else self._meter.recorder.phase)(name)
+    @property
+    def recorder(self) -> Recorder | None:
+        return None if self._meter is None else self._meter.recorder
+
+    def ended_rounds(self) -> range:
+        return self._course.ended_rounds()
 
     def close(self, completed: bool) -> None:
         try:

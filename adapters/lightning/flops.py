@@ -11,7 +11,7 @@ import torch
 from steptally.adapters.lightning import private
 from steptally.adapters.patches import Patches
 from steptally.adapters.torch.flops import BatchFlops
-from steptally.adapters.torch.hardware import TorchHardware
+from steptally.adapters.torch.hardware import TorchHardware, weights_dtype
 from steptally.callbacks.flop_meter import FlopMeter
 from steptally.callbacks.guard import FLOPS, FOLLOWING, MEASURING
 from steptally.callbacks.options import Options
@@ -94,5 +94,4 @@ def _watched(flops: BatchFlops, original: Callable[..., Any], /, *args: Any, **k
 def _usual_dtype(trainer: Trainer) -> torch.dtype:
     if (dtype := _AUTOCAST.get(str(trainer.precision))) is not None:
         return dtype
-    weights = [p for p in trainer.lightning_module.parameters() if p.is_floating_point()]
-    return max(weights, key=torch.numel).dtype if weights else torch.get_default_dtype()
+    return weights_dtype(trainer.lightning_module)

@@ -15,6 +15,7 @@ import torch
 from steptally import names
 from steptally.adapters.lightning import private
 from steptally.adapters.patches import Patches
+from steptally.adapters.torch.backward import WaitMark
 from steptally.callbacks.recorder import Recorder
 
 if TYPE_CHECKING:
@@ -56,6 +57,9 @@ class Phases:
         private.wrap(trainer, patches, "after_fetch", self._after_fetch)
         patches.wrap(strategy, "batch_to_device", self._transfer)
         patches.wrap(strategy, "training_step", partial(self._in, names.FORWARD))
+        if trainer.world_size > 1:
+            private.wrap(trainer, patches, "barrier", self._barrier)
+            patches.wrap(strategy, "backward", partial(_waiting, WaitMark(recorder)))
         patches.wrap(strategy, "backward", partial(self._in, names.BACKWARD))
 
     def _watch_manual_updates(self, trainer: Trainer, patches: Patches) -> None:
@@ -94,6 +98,11 @@ class Phases:
         finally:
             self._leave()
 
+    def _barrier(self, original: Callable[[], None]) -> None:
+        self._lap(names.OTHER)
+        original()
+        self._lap(names.BARRIER)
+
     def _before_fetch(self, original: Callable[[], None]) -> None:
         self._enter(names.DATA)
         original()
@@ -110,3 +119,11 @@ class Phases:
         self._leave_range()
         self._lap(names.TRANSFER)  # since the fetch, so with `on_before_batch_transfer`
         return batch
+
+
+def _waiting(mark: WaitMark, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    mark.watch(args[0] if args else None)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        mark.finish()

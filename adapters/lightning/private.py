@@ -25,6 +25,8 @@ METHODS = {
     # These two enclose each draw of a training batch.
     "before_fetch": ("fit_loop.epoch_loop", "_on_before_fetch"),
     "after_fetch": ("fit_loop.epoch_loop", "_on_after_fetch"),
+    # A broadcast before each batch, in which the faster ranks wait.
+    "barrier": ("fit_loop.epoch_loop", "_broadcast_sigterm_tensor"),
     # Encloses the module's `optimizer_step` hook, and through its closure forward and backward.
     "automatic_update": ("fit_loop.epoch_loop.automatic_optimization", "_optimizer_step"),
     # Includes starting the validation loader, which comes before `on_validation_start`.

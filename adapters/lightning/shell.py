@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch.optim import Optimizer
 
+from steptally import names
 from steptally.adapters.lightning import notices, parent, private
 from steptally.adapters.lightning.base import Callback
 from steptally.adapters.lightning.fit import Fit
+from steptally.adapters.torch.spans import UserSpans
 from steptally.callbacks.guard import Guard
 from steptally.callbacks.options import Options, Part, merge
+from steptally.callbacks.recorder import Recorder
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -27,10 +28,11 @@ if TYPE_CHECKING:
 STATE_KEY = "steptally"
 
 
-class Shell(Callback):
+class Shell(UserSpans, Callback):
     """The first shell on a Trainer leads, and passes on the hooks; the others only share."""
 
     def __init__(self, part: Part, options: Options) -> None:
+        super().__init__()
         self.part = part
         self.options = options
         self._fit: Fit | None = None
@@ -58,20 +60,8 @@ class Shell(Callback):
         """
         return copy.deepcopy(self._summary) if self._fit is None else self._fit.summary()
 
-    def phase(self, name: str) -> contextlib.AbstractContextManager[None]:
-        """Time a part of the step, as `time/<name>`. It lies over the standard phases."""
-        return (
-            contextlib.nullcontext() if torch.compiler.is_compiling() else self._span(name, False)
-        )
-
-    def pause(self, name: str) -> contextlib.AbstractContextManager[None]:
-        """Keep this time out of the step time, as validation and checkpoints already are."""
-        return contextlib.nullcontext() if torch.compiler.is_compiling() else self._span(name, True)
-
-    @contextlib.contextmanager
-    def _span(self, name: str, pause: bool) -> Iterator[None]:
-        with contextlib.nullcontext() if self._fit is None else self._fit.span(name, pause):
-            yield
+    def _recorder(self) -> Recorder | None:
+        return None if self._fit is None else self._fit.recorder
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options and the last results, and no tie to a running fit."""
@@ -147,6 +137,16 @@ class Shell(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._tell(Fit.end_batch, outputs, batch)
+        self._end_rounds(trainer, pl_module)
+
+    def _end_rounds(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for number in () if self._led is None else self._led.ended_rounds():
+            with self.pause(names.ROUND_END):
+                for callback in private.callbacks(trainer):
+                    if callable(hook := getattr(callback, "on_round_end", None)):
+                        hook(trainer, pl_module, number)
+                if callable(hook := getattr(pl_module, "on_round_end", None)):
+                    hook(number)
 
     def on_validation_batch_end(
         self,
@@ -165,6 +165,7 @@ class Shell(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._tell(Fit.end_epoch)
+        self._end_rounds(trainer, pl_module)  # the module may have skipped the epoch's rest
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._tell(Fit.end_training)

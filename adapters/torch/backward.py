@@ -6,15 +6,16 @@ recompile. So `torch.autograd.backward`, which `Tensor.backward` calls, is wrapp
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from steptally import names
 from steptally.adapters.patches import Around
 from steptally.adapters.torch import private
+from steptally.callbacks.recorder import Recorder
 
 
 def wrap_shared(owner: Any, name: str, around: Around) -> Callable[[], None]:
@@ -45,14 +46,34 @@ def outside_graphs(function: Callable[..., Any]) -> Any:
     return torch.compiler.disable(function, recursive=False)
 
 
-@contextlib.contextmanager
-def after_own_gradients(roots: Any, callback: Callable[[], None]) -> Iterator[None]:
-    """Around a backward pass: calls back once it has run, before DDP waits for its all-reduce."""
-    first = roots[0] if isinstance(roots, Sequence) and roots else roots
-    node = None if private.compiles_backward() else getattr(first, "grad_fn", None)
-    hook = node and node.register_prehook(lambda _: private.after_last_node(callback))
-    try:
-        yield
-    finally:
-        if hook:
-            hook.remove()
+class WaitMark:
+    """Ends a lap where this rank has its gradients, before DDP waits for their all-reduce."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._hook: Any = None
+        self._waiting = False
+        self.watch = torch.compiler.disable(self._watch)  #: before a backward pass, with its loss
+        self.finish = torch.compiler.disable(self._finish)  #: after it
+
+    def _watch(self, roots: Any) -> None:
+        self._hook = self._recorder.ledger.guard.call("timing the wait", self._register, roots)
+
+    def _register(self, roots: Any) -> Any:
+        first = roots[0] if isinstance(roots, Sequence) and roots else roots
+        node = None if private.compiles_backward() else getattr(first, "grad_fn", None)
+        return node and node.register_prehook(self._queue)
+
+    def _queue(self, _: Any) -> None:
+        self._recorder.ledger.guard.call("timing the wait", private.after_last_node, self._mark)
+
+    def _mark(self) -> None:
+        self._waiting = True
+        self._recorder.lap(names.BACKWARD)
+
+    def _finish(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+        if self._waiting:
+            self._recorder.lap(names.WAIT)
+        self._hook, self._waiting = None, False

@@ -74,12 +74,15 @@ class TorchLoop(Loop[TorchMeter]):
         self._reader = BatchReader(loaders.batch_size_of(data))
         # In rounds, workers that share no gradients each go by their own data.
         in_rounds = self.pacer.budget is not None and self.pacer.budget.rounds is not None
-        alone = in_rounds and not self.guard.call(_LAYOUT, distributed.steps_together, self._model)
+        alone = in_rounds and not self._steps_together()
         peers = None if alone else distributed.peers(self.guard)
         layout = wrappers.layout_of(data)
         feed = Feed(data, layout, self._options, self.pacer, self.guard, self._size_of, peers)
         feed.start()
         return feed
+
+    def _steps_together(self) -> bool:
+        return bool(self.guard.call(_LAYOUT, distributed.steps_together, self._model))
 
     def _size_of(self, batch: Any) -> BatchSize:
         options, size = self._options, None
@@ -140,6 +143,8 @@ class TorchLoop(Loop[TorchMeter]):
     def close(self, completed: bool) -> None:
         try:
             super().close(completed)
+            if completed and self._has_counted and self._outputs and self._steps_together():
+                distributed.peers(self.guard).retire(self._outputs.run)
         finally:
             self._patches.undo()
             # A script may go on to free its model, and keep the tally for the summary.

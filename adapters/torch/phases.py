@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from steptally import names
 from steptally.adapters.patches import Patches
-from steptally.adapters.torch.backward import after_own_gradients, outside_graphs, wrap_shared
+from steptally.adapters.torch.backward import WaitMark, outside_graphs, wrap_shared
 from steptally.callbacks.recorder import Recorder
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -38,15 +38,16 @@ class Phases:
         before_update: Callable[[Optimizer], None],
     ) -> None:
         self._recorder = recorder
-        self._meeting = meeting
+        self._wait = WaitMark(recorder) if meeting == names.WAIT else None
+        self._exchanges = meeting == names.BARRIER
         self._after_backward = after_backward
         self._before_update = before_update
         self._thread: int | None = None
-        self._in_backward = self._waiting = self._has_seen_backward = False
+        self._in_backward = self._has_seen_backward = False
         self._updates = 0  #: that are under way, as a subclass's step calls its base's
         self._first_part = False
         # The body may be compiled, and must not take the recorder into its graph.
-        for name in ("_enter_backward", "_leave_backward", "_turn_to", "_own_gradients_done"):
+        for name in ("_enter_backward", "_leave_backward", "_turn_to"):
             setattr(self, name, torch.compiler.disable(getattr(self, name)))
         patches.on_undo(wrap_shared(torch.autograd, "backward", outside_graphs(self._backward)))
         for optimizer in optimizers:
@@ -81,7 +82,7 @@ class Phases:
     def _turn_to(self, ended: str, next_range: str | None) -> None:
         recorder = self._recorder
         recorder.lap(ended)
-        if self._first_part or ended in (names.BACKWARD, names.WAIT, names.OPTIMIZER):
+        if self._first_part or ended in (names.BACKWARD, names.OPTIMIZER):
             recorder.leave_range()
         self._first_part = False
         if next_range is not None:
@@ -98,32 +99,27 @@ class Phases:
             self._recorder.lap(names.TRANSFER)
 
     def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if (watch := self._enter_backward(args[0] if args else kwargs.get("tensors"))) is None:
+        if not self._enter_backward(args[0] if args else kwargs.get("tensors")):
             return original(*args, **kwargs)
         try:
             return original(*args, **kwargs)
         finally:
-            self._leave_backward(watch)
+            self._leave_backward()
 
-    def _enter_backward(self, roots: Any) -> contextlib.ExitStack | None:
+    def _enter_backward(self, roots: Any) -> bool:
         if not self.is_listening:
-            return None
+            return False
         self._in_backward = self._has_seen_backward = True
         self._turn_to(names.FORWARD, names.BACKWARD)
-        watch = contextlib.ExitStack()
-        if self._meeting == names.WAIT:
-            marking = after_own_gradients(roots, self._own_gradients_done)
-            self._recorder.ledger.guard.call("timing the wait", watch.enter_context, marking)
-        return watch
+        if self._wait is not None:
+            self._wait.watch(roots)
+        return True
 
-    def _own_gradients_done(self) -> None:
-        self._waiting = True
-        self._recorder.lap(names.BACKWARD)
-
-    def _leave_backward(self, watch: contextlib.ExitStack) -> None:
-        watch.close()
-        self._turn_to(names.WAIT if self._waiting else names.BACKWARD, None)
-        self._in_backward = self._waiting = False
+    def _leave_backward(self) -> None:
+        if self._wait is not None:
+            self._wait.finish()
+        self._turn_to(names.BACKWARD, None)
+        self._in_backward = False
         self._after_backward()
 
     def _enter_update(
@@ -138,7 +134,7 @@ class Phases:
         # `args` begins with the optimizer.
         given = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(given):
-            exchanged = self._meeting == names.BARRIER and self._has_seen_backward
+            exchanged = self._exchanges and self._has_seen_backward
             self._turn_to(names.BARRIER if exchanged else self._unnamed(), names.OPTIMIZER)
             return None
         self._turn_to(names.OTHER, names.OPTIMIZER)

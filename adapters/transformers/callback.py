@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from transformers import TrainerCallback
 
 from steptally.adapters.options import read_options
 from steptally.adapters.patches import Patches
+from steptally.adapters.torch.spans import Span, UserSpans
 from steptally.adapters.transformers import plan, private
 from steptally.adapters.transformers.run import Run
 from steptally.callbacks.guard import FOLLOWING, MEASURING, Guard
@@ -19,11 +19,10 @@ from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import BatchSizeFn, Out, Sync
 from steptally.callbacks.pacer import Pacer
 from steptally.callbacks.recorder import Recorder
-from steptally.callbacks.timers import Timer, Timers
 from steptally.errors import ConfigError
 
 
-class Tally(TrainerCallback):
+class Tally(UserSpans, TrainerCallback):
     """Counts parameters and FLOPs, times steps, and gives the Trainer its budget, if it has one.
 
         Trainer(model, args, train_dataset=data, callbacks=[Tally(epochs=1.2)]).train()
@@ -54,11 +53,11 @@ class Tally(TrainerCallback):
         verbose: bool = True,
     ) -> None:
         self._options = read_options(locals())
+        super().__init__()
         self._guard = Guard()
         self._run: Run | None = None
         self._ledger: Ledger | None = None
         self._steps = 0
-        self._timers = Timers(self._recorder)
 
     def summary(self) -> dict[str, Any]:
         """The canonical metrics of the current or latest run, with `steps` and `notes`."""
@@ -68,26 +67,8 @@ class Tally(TrainerCallback):
             return {"steps": self._steps, "notes": list(self._guard.notes)}
         return self._ledger.summary()
 
-    def phase(
-        self, name: str, parent: str | None = None
-    ) -> contextlib.AbstractContextManager[None]:
-        """Time a part of the step, as `time/<name>`. It lies over the standard phases."""
-        if torch.compiler.is_compiling():
-            return contextlib.nullcontext()
-        return self._span(name, False, parent)
-
-    def pause(self, name: str) -> contextlib.AbstractContextManager[None]:
-        """Keep this time out of the step time, as evaluation and checkpoints already are."""
-        return contextlib.nullcontext() if torch.compiler.is_compiling() else self._span(name, True)
-
-    def timer(self, name: str) -> Timer:
-        """The timer of this name, with `start()`, `stop()` and `elapsed(reset=True)`."""
-        return self._timers(name)
-
-    @contextlib.contextmanager
-    def _span(self, name: str, pause: bool, parent: str | None = None) -> Iterator[None]:
-        with self._run.span(name, pause, parent) if self._run else contextlib.nullcontext():
-            yield
+    def _open_span(self, recorder: Recorder, name: str, pause: bool, parent: str | None) -> Span:
+        return self._run.span(name, pause, parent) if self._run else contextlib.nullcontext()
 
     def _recorder(self) -> Recorder | None:
         return self._run.meter.recorder if self._run and self._run.is_open else None

@@ -1,6 +1,5 @@
 """Each private name that we rely on is still where we look. Other tests check what it does."""
 
-import inspect
 from pathlib import Path
 
 import grain
@@ -11,14 +10,17 @@ import optax
 import pytest
 import pytorch_lightning
 import torch
+import transformers
 from flax import jax_utils, nnx
 from flax.linen import fp8_ops
 
+from steptally import EpochSampler
 from steptally.adapters.jax import private as jax_private
 from steptally.adapters.jax.compiles import CompileWatch
 from steptally.adapters.lightning import private
 from steptally.adapters.torch import private as torch_private
 from steptally.adapters.torch.formulas import COMPOSITES, FORMULAS
+from steptally.adapters.transformers import private as transformers_private
 from support.training import QUIET, loader
 
 ATTRIBUTES = [
@@ -84,17 +86,30 @@ def test_lightnings_internals_are_in_place(package):
 
 
 def test_torchs_internals_are_in_place():
-    from torch.distributed.fsdp import _flat_param
-
     layer = torch.nn.Linear(1, 1, bias=False)
-    assert torch_private.is_flat_shard(_flat_param.FlatParameter(torch.zeros(2)))
-    assert "_set_fsdp_flattened" in inspect.getsource(_flat_param)
-    _flat_param._set_fsdp_flattened(layer.weight)
-    assert torch_private.is_flat_shard(layer.weight)
     assert torch_private.unscales_by_itself(torch.optim.Adam(layer.parameters(), fused=True))
     assert not torch_private.unscales_by_itself(torch.optim.Adam(layer.parameters()))
-    ((path, _),) = torch.compile(layer).named_parameters()
-    assert torch_private.without_compile_wrappers(path) == "weight"
+    assert not torch_private.compiles_backward()
+    with torch._dynamo.compiled_autograd._enable(lambda graph: graph):
+        assert torch_private.compiles_backward()
+
+
+def test_a_callback_from_the_first_node_of_a_backward_pass_runs_after_its_last():
+    weight, order = torch.ones((), requires_grad=True), []
+    weight.register_post_accumulate_grad_hook(lambda _: order.append("gradient"))
+    loss = weight * 2
+    loss.register_hook(lambda _: torch_private.after_last_node(lambda: order.append("ours")))
+    loss.backward()
+    assert order == ["gradient", "ours"]
+
+
+def test_the_internals_of_fabric_and_of_the_hugging_face_trainer_are_in_place():
+    sampler = EpochSampler(4)
+    data = lightning.Fabric(accelerator="cpu").setup_dataloaders(loader(4, sampler=sampler))
+    torch_private.set_fabric_epoch(data, 3)
+    assert len(list(data)) == 2 and sampler.epoch == 3
+    for method in (transformers_private.EPOCH, transformers_private.SAVE):
+        assert callable(getattr(transformers.Trainer, method))
 
 
 @pytest.mark.parametrize(("file", "function"), torch_private.FRAMES)
@@ -146,6 +161,7 @@ def test_the_internals_of_jax_and_flax_are_in_place():
     assert jax_private.is_pmap(jax.pmap(nested)) and jax_private.is_pmap(nnx.pmap(nested))
     assert not jax_private.is_pmap(jax.jit(nested)) and not jax_private.is_pmap(nested)
     assert jax_private.made_by_replicate(jax_utils.replicate(jnp.ones(2)))
+    assert jax_private.store_client() is None  # in one process
     assert jax_private.FP8_COLLECTION == fp8_ops.OVERWRITE_WITH_GRADIENT
     heard = []
     with CompileWatch() as watch:

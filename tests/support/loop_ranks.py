@@ -141,7 +141,6 @@ def scenarios():
     thousand = loader(1000, 10, sampler=EpochSampler(1000, rank=rank, world_size=4))
     return runs | {
         "unsampled tensor": caught(fit, "fsdp2 and tensor", loader(40), steps=3),
-        "thousand": caught(fit, data=thousand, epochs=2, out=None),
         "uneven epochs": caught(fit, data=uneven(17), epochs=2.5, accumulate=2),
         "uneven samples": caught(fit, data=uneven(21), samples=SAMPLES),
         "uneven list": caught(fit, data=list(uneven(21)), samples=SAMPLES),
@@ -150,6 +149,7 @@ def scenarios():
         "shared rounds": caught(in_rounds, [4, 8, 12, 16], DistributedDataParallel),
         "fault": caught(with_a_fault),
         "one rank": caught(on_one_rank),
+        "thousand": caught(fit, data=thousand, epochs=2, out=None),
         "slow forward": caught(exchanging_by_hand),
         "slow data": caught(fit, data=Slow(), out="slow data"),
         "slow backward": caught(fit, prepare=slow_backward, steps=20, out="slow backward"),

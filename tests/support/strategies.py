@@ -1,5 +1,6 @@
 """Fits `Net` under a strategy, and says what a rank saw. As a script, on four ranks: each one."""
 
+import time
 import warnings
 
 import torch
@@ -101,6 +102,21 @@ class FSDPOnCPU(FSDPStrategy):
         return FullyShardedDataParallel(model, device_id=self.root_device, **self.kwargs)
 
 
+class Lagging(Net):
+    """Rank 2 is slow in one place."""
+
+    def __init__(self, phase):
+        super().__init__()
+        self.phase = phase
+        self.body.weight.register_hook(lambda _: self.lag("backward"))
+
+    def lag(self, phase):
+        time.sleep(0.1 * (self.global_rank == 2 and phase == self.phase))
+
+    def on_train_batch_end(self, *_):
+        self.lag("other")
+
+
 class Parallel(Net):
     def configure_model(self):
         data, tensor = self.device_mesh["data_parallel"], self.device_mesh["tensor_parallel"]
@@ -125,5 +141,7 @@ if __name__ == "__main__":
     torch.distributed.init_process_group("gloo")
     results = {name: with_and_without(*makers, name) for name, makers in STRATEGIES.items()}
     results["two epochs"] = fit(Net(), loader(1000, 10), tally(epochs=2), strategy="ddp")
+    for phase in ("backward", "other"):
+        fit(Lagging(phase), loader(200), tally(steps=20, out=phase), strategy="ddp")
     report(results)
     torch.distributed.barrier()

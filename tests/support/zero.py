@@ -4,6 +4,9 @@ import deepspeed
 import torch
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
+from steptally.adapters.torch import Tally
+from support.loop_ranks import QUIET, SAMPLES
+from support.loops import plain
 from support.ranks import report
 from support.sharding import Parts, counted, observe
 from support.strategies import fit, tally, with_and_without
@@ -27,6 +30,20 @@ def by_itself(stage, dtype=torch.float32, **more):
     seen = observe(engine, optimizer, lambda x: engine(x.to(dtype)), engine.backward, engine.step)
     halves = [counted(engine, own), counted(parts, optimizer)]
     return {**seen, "half wrapped": halves, "unwrapped": counted(parts, own) if stage else None}
+
+
+def in_a_loop(stage):
+    """The engine accumulates, on across the end of an epoch of five batches."""
+    model, optimizer = plain()
+    engine, optimizer, *_ = deepspeed.initialize(
+        model=model, optimizer=optimizer, config=config(stage, gradient_accumulation_steps=2)
+    )
+    with Tally(engine, optimizer, samples=SAMPLES, **QUIET) as ours:
+        for batch in ours.batches(loader(10)):
+            assert ours.should_step == engine.is_gradient_accumulation_boundary()
+            engine.backward(engine(*batch))
+            engine.step()
+    return {"summary": ours.summary(), "updates": engine.global_steps}
 
 
 class DeepSpeedOnCPU(DeepSpeedStrategy):
@@ -75,5 +92,6 @@ if __name__ == "__main__":
         "beyond": accumulating(20, epochs=2),
         "measured": accumulating(20),
     }
-    report({"engines": engines, "fits": fits, "accumulation": accumulation})
+    loops = {stage: in_a_loop(stage) for stage in (1, 2, 3)}
+    report({"loops": loops, "engines": engines, "fits": fits, "accumulation": accumulation})
     torch.distributed.barrier()

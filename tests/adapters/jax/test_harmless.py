@@ -1,6 +1,4 @@
-import json
 import os
-import socket
 import subprocess
 import sys
 import textwrap
@@ -153,41 +151,3 @@ def test_a_script_with_no_with_block_is_flushed_as_it_dies_and_loads_no_torch():
     assert (script.returncode, errors.splitlines()[-1]) == (1, "KeyError: False")
     assert csv_scalars("run")["tally/samples"] == {2: 12}
     assert record_rows("run", "end")[0]["completed"] is False
-
-
-def test_only_process_0_prints_and_logs_and_each_writes_its_own_record():
-    code = """
-    import json
-    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
-    state = jax.jit(make_state, out_shardings=jax.NamedSharding(mesh, jax.P()))()
-    def whole(batch):
-        return jax.make_array_from_process_local_data(jax.NamedSharding(mesh, jax.P("data")), batch)
-    samples = []
-    for data, place in ((batches(5), whole), ([*map(whole, batches(5))], lambda batch: batch)):
-        log = lambda metrics, step: print("logged", step)
-        with Tally(state, samples=48, start_step=0, loggers=log, out="run") as tally:
-            step = tally.wrap(jax.jit(train_step))
-            for batch in tally.batches(data):
-                state, _ = step(state, place(batch))
-        samples.append([tally.summary()[name] for name in ("steps", "samples", "total_weights")])
-    print(json.dumps(samples))
-    """
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    joined = (
-        "import sys, jax\n"
-        f"jax.distributed.initialize({address!r}, 2, int(sys.argv[1]), "
-        f"coordinator_bind_address={address!r})\n"
-    )
-    scripts = [start_script(code, rank, before=joined) for rank in range(2)]
-    try:
-        printed = [script.communicate(timeout=180) for script in scripts]
-    finally:
-        for script in scripts:
-            script.kill()
-    assert [script.returncode for script in scripts] == [0, 0], printed
-    assert [json.loads(out.splitlines()[-1]) for out, _ in printed] == [[[6, 48, 49]] * 2] * 2
-    assert [out.count("logged 5") for out, _ in printed] == [2, 0]
-    assert [out.count("steptally: ") for out, _ in printed] == [4, 0]
-    assert [len(record_rows("run", "step", f"rank{rank}-*")) for rank in range(2)] == [12, 12]

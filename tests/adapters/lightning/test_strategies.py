@@ -2,6 +2,7 @@
 
 import pytest
 
+from steptally.analysis import load
 from support import strategies
 from support.ranks import launch
 from support.training import Net, loader, trainer
@@ -18,8 +19,13 @@ SIZES = {
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    return launch("support.strategies", 4, tmp_path_factory.mktemp("strategies")).results
+def job(tmp_path_factory):
+    return launch("support.strategies", 4, tmp_path_factory.mktemp("strategies"), timeout=600)
+
+
+@pytest.fixture
+def ranks(job):
+    return job.results
 
 
 def test_one_process_sets_the_figures_that_every_strategy_must_match():
@@ -70,3 +76,9 @@ def test_two_epochs_of_1000_samples_in_batches_of_10_on_4_processes_are_50_steps
     for run in (rank["two epochs"] for rank in ranks):
         assert len(run["batches"]) == run["summary"]["steps"] == 50
         assert run["summary"]["samples"] == 2000
+
+
+@pytest.mark.parametrize("phase", ["backward", "other"])
+def test_the_record_tells_which_rank_the_others_waited_for(job, phase):
+    slow = load(job.folder / phase).waited_for()
+    assert (slow.rank, slow.phase) == (2, phase)

@@ -1,4 +1,5 @@
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import lightning
 import pytest
@@ -255,3 +256,22 @@ def test_a_device_with_no_way_to_wait_has_no_times(monkeypatch):
         trainer(tally).fit(Net(), loader())
     assert "step_time" not in tally.summary()
     assert tally.summary()["samples"] == 6
+
+
+def test_a_timer_and_another_threads_phase_work_inside_a_fit(virtual_time):
+    tally, readings = Tally(steps=3, out="run"), []
+    upload = tally.phase("upload", parent="fit")(lambda: None)
+
+    class Timed(Net):
+        def training_step(self, batch, batch_idx):
+            virtual_time.sleep(2)
+            readings.append(tally.timer("job").elapsed(reset=False))
+            with ThreadPoolExecutor(1, "uploader") as pool:
+                pool.submit(upload).result()
+            return self.loss(batch)
+
+    tally.timer("job").start()
+    trainer(tally).fit(Timed(), loader())
+    assert readings == [2, 4, 6]
+    spans = [(row["name"], row["parent"], row["thread"]) for row in record_rows("run", "span")]
+    assert spans == [("upload", "fit", "uploader_0")] * 3
