@@ -63,7 +63,7 @@ def test_an_installed_copy_runs_the_readme_snippets(kind, source, wheel, tmp_pat
     ]
     run(*pip, "--target", target, what)
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert len(snippets) == 2
+    assert len(snippets) == 3
     for snippet in snippets:
         script = f"{snippet}\nimport steptally\nprint(steptally.__file__)"
         (tmp_path / "train.py").write_text(script)

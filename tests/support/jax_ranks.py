@@ -8,11 +8,14 @@ from unittest import mock
 import jax
 
 from steptally.adapters.jax import Tally
-from support.flax_training import batches, make_state, train_step
 from support.ranks import report
 
 RANK = int(os.environ["RANK"])
 jax.distributed.initialize(sys.argv[1], 2, RANK, coordinator_bind_address=sys.argv[1])
+
+# It makes arrays as it is imported, which must wait for the processes to join.
+from support.flax_training import batches, make_state, train_step  # noqa: E402
+
 MESH = jax.make_mesh((2,), ("ranks",), (jax.sharding.AxisType.Auto,))
 WHOLE, ROWS = jax.NamedSharding(MESH, jax.P()), jax.NamedSharding(MESH, jax.P("ranks"))
 

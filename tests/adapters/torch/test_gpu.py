@@ -1,0 +1,54 @@
+"""On a real CUDA device. Run with: pytest tests/adapters/torch/test_gpu.py"""
+
+import time
+
+import pytest
+import torch
+from pytest import approx
+
+from steptally.adapters.torch import Tally
+from support.readers import record_rows
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def fit(after_step, **options):
+    """Twenty steps that never wait for the device, each mostly one long forward pass."""
+    model, ballast = torch.nn.Linear(4, 1, device="cuda"), torch.randn(4096, 4096, device="cuda")
+    optimizer, losses = torch.optim.SGD(model.parameters()), []
+    with Tally(model, optimizer, steps=20, out="record", **options) as tally:
+        for batch in tally.batches([torch.ones(2, 4, device="cuda")]):
+            for _ in range(20):
+                ballast @ ballast
+            loss = model(batch).square().mean()
+            loss.backward()
+            optimizer.step()
+            tally.log(loss=loss)
+            losses.append(loss.detach())
+            after_step(tally.step)
+    return tally.summary(), losses
+
+
+@pytest.mark.parametrize("sync", ["deferred", "step"])
+def test_step_time_is_the_devices_and_not_the_time_to_queue(sync):
+    moments = []
+
+    def stopwatch(step):
+        if step in (5, 20):
+            torch.cuda.synchronize()
+            moments.append(time.perf_counter())
+
+    summary, _ = fit(stopwatch, sync=sync)
+    assert summary["step_time"] == approx((moments[1] - moments[0]) / 15, rel=0.05)
+    assert summary["time/forward"] > 0.8 * summary["step_time"]
+
+
+def test_logging_a_loss_never_waits_and_still_reads_it():
+    def forbid_waiting(step):
+        torch.cuda.set_sync_debug_mode("error" if 2 <= step < 19 else "default")
+
+    try:
+        _, losses = fit(forbid_waiting, log_every=1, gradient_norm=True)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [row["loss"] for row in record_rows("record", "step")] == [x.item() for x in losses]
