@@ -10,12 +10,15 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from steptally.adapters.meter import Meter
+from steptally.adapters.turns import Batches, Round
 from steptally.budget import Budget
 from steptally.callbacks.feed import END, Feed, one_pass
 from steptally.callbacks.guard import MEASURING, Guard
 from steptally.callbacks.ledger import Ledger
+from steptally.callbacks.loaders import length_of
 from steptally.callbacks.loop_pacers import LoopPacer
 from steptally.callbacks.options import Options
+from steptally.callbacks.peers import Peers
 from steptally.callbacks.recorder import Recorder
 from steptally.errors import ConfigError
 from steptally.position import BatchSize
@@ -23,27 +26,20 @@ from steptally.rows import Start
 
 M = TypeVar("M", bound=Meter)
 
+#: A script may look at its first batch once or twice without training on it.
+_MOST_PUT_BACKS = 2
+
 
 @dataclass
 class Turn:
     """From handing out a batch until the loop comes back for the next."""
 
+    feed: Feed
     batch: Any
     size: BatchSize
     ends_pass: bool
     ends_step: bool
     trained: bool = False
-
-
-@dataclass(frozen=True)
-class Round:
-    """The batches of one round. `number` counts from 1 over the whole run, also after a resume."""
-
-    number: int
-    _turns: Callable[[], Iterator[Any]]
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._turns()
 
 
 class Loop(Generic[M]):
@@ -60,10 +56,11 @@ class Loop(Generic[M]):
         self._measuring = guard.may_measure()
         self._told: Start | None = None
         self._feed: Feed | None = None
+        self._peers: Peers | None = None
         self._process, self._thread = os.getpid(), threading.current_thread()
         self._starting = threading.RLock()
         self._has_counted = False
-        self._pauses = 0
+        self._pauses = self._put_backs = 0
         self._latest_pass: object = None
 
     def _make_meter(self) -> M:
@@ -85,6 +82,10 @@ class Loop(Generic[M]):
 
     def _end_turn(self, turn: Turn, counted: bool) -> None:
         """The loop is done with the batch."""
+
+    def _is_evaluating(self, data: Any) -> bool:
+        """Whether a pass over this data is no part of the run."""
+        return self._pauses > 0
 
     def _is_tracing(self) -> bool:
         """Whether a compiler is running the caller, which then times nothing."""
@@ -118,16 +119,22 @@ class Loop(Generic[M]):
         if self._told is None:
             self._thread = threading.current_thread()
 
-    def batches(self, data: Any) -> Iterator[Any]:
+    def batches(self, data: Any) -> Batches:
         self._check_open()
+        if self._is_evaluating(data):
+            return Batches(one_pass(data), length_of(data))
         feed = self._feed
-        if self._pauses and feed is not None and feed.data is not data:  # data to evaluate on
-            return one_pass(data)
         self._leave_turn()
         self.adopt_thread()
         if feed is None or feed.data is not data or self.pacer.budget is None:
             self._feed = feed = self._open_feed(data)
-        return self._turns(feed, None)
+        elif self.pacer.spent:
+            self.guard.warn(
+                f"{self.pacer.budget} is spent, so this call of tally.batches gives nothing. One "
+                "call covers the whole budget; for a loop over epochs, use tally.rounds with "
+                "epochs_per_round=1."
+            )
+        return self._batches(feed, None)
 
     def rounds(self, data: Any, budget: Budget) -> Iterator[Round]:
         self._check_open()
@@ -152,19 +159,34 @@ class Loop(Generic[M]):
 
     def _round(self, feed: Feed, number: int) -> Round:
         self._leave_turn()
-        last_step = self.pacer.round_end(number)
-        return Round(number, lambda: self._turns(feed, last_step))
+        return Round(number, lambda: self._batches(feed, number))
+
+    def _batches(self, feed: Feed, round_: int | None) -> Batches:
+        pacer, length = self.pacer, None
+        if pacer.budget is None:
+            length = length_of(feed.data)
+        elif pacer.finish is not None and not pacer.counting_samples:
+            end = pacer.batches_in(pacer.round_end(round_) if round_ else pacer.finish.step)
+            length = None if end is None else max(end - pacer.batches, 0)
+        return Batches(self._turns(feed, round_), length)
+
+    def _is_over(self, round_: int | None) -> bool:
+        """Asked anew each time, since the first step may show that the plan was off."""
+        pacer = self.pacer
+        return self.closed or (
+            round_ is not None and pacer.position.steps >= pacer.round_end(round_)
+        )
 
     def _check_open(self) -> None:
         if self.closed:
             raise ConfigError("This Tally's run has ended. Make a new Tally for another run.")
 
-    def _turns(self, feed: Feed, last_step: int | None) -> Iterator[Any]:
+    def _turns(self, feed: Feed, round_: int | None) -> Iterator[Any]:
         self._leave_turn()
         self._latest_pass = this_pass = object()
         self.start()
         try:
-            while not self.closed and (last_step is None or self.pacer.position.steps < last_step):
+            while not self._is_over(round_):
                 if (turn := self._draw(feed)) is None:
                     break
                 self.turn = turn
@@ -176,13 +198,26 @@ class Loop(Generic[M]):
                         self._leave_turn()
                     raise
                 if self.turn is turn:
+                    self._put_backs = 0
                     self._finish_turn(turn, counted=True)
+                elif self.turn is not None:
+                    self._refuse_second_loop()
                 del turn  # or the batch would stay on the device while the next is loaded
         finally:
             if self._latest_pass is this_pass:
                 self.measure(lambda meter: meter.rest())
         if self.pacer.spent:  # nothing is left to queue, so a summary may as well be whole
             self.measure(lambda meter: meter.recorder.collect(wait=True))
+
+    def _refuse_second_loop(self) -> None:
+        fault = ConfigError(
+            "Two loops draw from tally.batches at once, so steps cannot be counted. Combine the "
+            "loaders first, as in tally.batches(lambda: zip(a, b))."
+        )
+        self._leave_turn()
+        if self.pacer.budget is not None:
+            raise fault
+        self.guard.fail(MEASURING, fault)
 
     def _draw(self, feed: Feed) -> Turn | None:
         if not self._in_own_thread:
@@ -196,16 +231,30 @@ class Loop(Generic[M]):
             return None
         size = self._size_of(batch)
         self.pacer.expect(size)
-        return Turn(batch, size, ends_pass, self.pacer.ends_step(ends_pass))
+        return Turn(feed, batch, size, ends_pass, self.pacer.ends_step(ends_pass))
 
     def _leave_turn(self) -> None:
         """The loop was left, before or after it trained on its batch."""
-        if (turn := self.turn) is not None and self._feed is not None:
-            counted = self._was_trained_on(turn)
-            self._finish_turn(turn, counted)
-            if not counted:
-                self._feed.put_back(turn.batch)
-            self.measure(lambda meter: meter.rest())
+        if (turn := self.turn) is None:
+            return
+        if counted := self._was_trained_on(turn):
+            self._put_backs = 0
+        elif self.pacer.budget is not None:
+            self._put_backs += 1
+            if counted := self._put_backs > _MOST_PUT_BACKS:
+                self._give_up_putting_back()
+            else:
+                turn.feed.put_back(turn.batch)
+        self._finish_turn(turn, counted)
+        self.measure(lambda meter: meter.rest())
+
+    def _give_up_putting_back(self) -> None:
+        """Or `next(iter(tally.batches(loader)))` would give the same batch for ever."""
+        fault = RuntimeError(
+            "each iterator of tally.batches is dropped before its batch is trained on. Keep one: "
+            "batches = tally.batches(loader), then next(batches)."
+        )
+        self.guard.fail(MEASURING, fault)
 
     def _finish_turn(self, turn: Turn, counted: bool) -> None:
         self.turn = None
@@ -244,13 +293,23 @@ class Loop(Generic[M]):
     def close(self, completed: bool) -> None:
         if self.closed:
             return
+        self._put_backs = 0
         self._leave_turn()
         pacer = self.pacer
         if completed and self._told is None:
             self.start()
         self.closed, self._feed = True, None
+        if completed and self._peers is not None:
+            self._peers.conclude()
         if completed and pacer.budget is not None and not pacer.spent:
             self.guard.note(f"the loop ended before it reached {pacer.budget}.")
+        elif (
+            completed
+            and pacer.replicas > 1
+            and self._has_counted
+            and (missed := pacer.missed_samples())
+        ):
+            self.guard.warn(missed)
         if self.meter is not None:
             self.guard.call("closing the run", self.meter.close, completed)
             if completed:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from steptally import names
-from steptally.adapters.outputs import Outputs
+from steptally.adapters.outputs import JobOutputs
 from steptally.callbacks.device import Clock, Probe
 from steptally.callbacks.guard import Guard
 from steptally.callbacks.ledger import Ledger
@@ -33,7 +33,7 @@ class Meter:
         self,
         options: Options,
         guard: Guard,
-        outputs: Outputs,
+        outputs: JobOutputs,
         setup: Mapping[str, Any],
         clock: Clock | None,
         probe: Probe,
@@ -96,3 +96,5 @@ class Meter:
             self.recorder.close(completed)
         finally:
             self.outputs.close_loggers(completed)
+        if completed:
+            self.outputs.retire()

@@ -12,6 +12,7 @@ from typing import Any
 from steptally.callbacks.guard import Guard
 from steptally.callbacks.ledger import RECORD, Ledger, Logger
 from steptally.callbacks.options import Options
+from steptally.callbacks.peers import Peers
 from steptally.callbacks.profiling import Profiler, Window
 from steptally.callbacks.recorder import Recorder
 from steptally.callbacks.tables import parameter_table, summary_table
@@ -20,7 +21,7 @@ from steptally.counts import ParamCount
 from steptally.loggers.choice import CONSOLE, distinct, label, open_writer
 from steptally.loggers.console import progress_line, write_lines
 from steptally.loggers.delivery import Delivery
-from steptally.record import RecordWriter
+from steptally.record import RecordWriter, new_run_id
 from steptally.rows import Report
 
 #: Not "steptally": the log folder may be the script's own, where that name could be imported.
@@ -154,3 +155,28 @@ class Outputs:
     def print_summary(self, ledger: Ledger) -> None:
         if self._options.verbose and self._rank == 0:
             write_lines(summary_table(ledger.summary(), self._record_folder))
+
+
+class JobOutputs(Outputs):
+    """Under one run id for all the processes that take part."""
+
+    def __init__(self, options: Options, guard: Guard, peers: Peers, log_dir: str = "") -> None:
+        self._peers = peers
+        # With no record there is nothing to share. A checkpoint may bring another id.
+        self._fresh_run = new_run_id() if options.out is False else peers.run_id()
+        rank, size = peers.rank, peers.size
+        super().__init__(
+            options, guard, self._fresh_run, log_dir=log_dir, rank=rank, world_size=size
+        )
+
+    def retire(self) -> None:
+        """The run is over, and a rank that sat it out must not take its id for the next one."""
+        if self._rank == 0:  # for any other, the store may have ended with rank 0
+            self._peers.retire(self._fresh_run)
+
+    def check_rank(self, peers: Peers) -> None:
+        if (peers.rank, peers.size) != (self._rank, self._world_size):
+            self._guard.warn(
+                "measuring began before the processes had joined, so each logs and records as "
+                "rank 0. Make the Tally after init_process_group."
+            )

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, TypeVar
 
-from steptally.adapters.loop import Loop, Round
+from steptally.adapters.loop import Loop
+from steptally.adapters.turns import Batches, Round
 from steptally.budget import Budget
 from steptally.callbacks.guard import MEASURING
 from steptally.callbacks.ledger import Ledger
@@ -21,6 +22,19 @@ from steptally.rows import Start
 T = TypeVar("T", bound="LoopTally")
 
 
+class _Detached:
+    """Its phases and pauses do nothing, and its timers are on the host's clock."""
+
+    def __init__(self) -> None:
+        self.timer = Timers(lambda: None)
+
+    @contextlib.contextmanager
+    def phase(self, name: str, parent: str | None = None) -> Iterator[None]:
+        yield
+
+    pause = phase
+
+
 class LoopTally:
     _loop: Loop[Any]
 
@@ -29,7 +43,7 @@ class LoopTally:
         self._timers = Timers(loop.recorder)
         atexit.register(self._close_at_exit)
 
-    def batches(self, data: Any) -> Iterator[Any]:
+    def batches(self, data: Any) -> Batches:
         """The batches of the budget, from where the run stands; with no budget, one pass.
 
         Args:
@@ -109,6 +123,14 @@ class LoopTally:
         if self._loop.meter is not None:
             self._close(completed=not hasattr(sys, "last_value"))  # set by an uncaught exception
 
+    def __deepcopy__(self: T, memo: Any) -> T:
+        """A copy of a model that holds the tally, as for its EMA, shares it."""
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A saved model, or a spawned worker's dataset, gets a stand-in."""
+        return _Detached, ()
+
     def __enter__(self: T) -> T:
         self._loop.adopt_thread()
         return self
@@ -119,4 +141,4 @@ class LoopTally:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._close(completed=kind is None)
+        self._close(completed=kind is None or (isinstance(error, SystemExit) and not error.code))

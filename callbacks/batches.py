@@ -35,6 +35,7 @@ class BatchReader:
     def __init__(self, expected: int | None = None, split: bool = False) -> None:
         self._expected = expected
         self._split = split
+        self._has_been_full = False
         # A list of samples is recognised at full length; a short last batch has it in that place.
         self._list_path: Path | None = None
 
@@ -57,7 +58,10 @@ class BatchReader:
         expected = self._expected
         if expected is not None:
             if expected in sizes:
+                self._has_been_full = True
                 return expected
+            if sizes == {1} and not self._has_been_full and _is_packed(arrays):
+                raise ValueError(f"a batch of {expected} samples seems packed into one row. {_FIX}")
             if self._is_list_of_samples(sizes, lists, expected):
                 return expected
             wide = [array.shape for array in arrays if len(array.shape) > 1]
@@ -80,6 +84,11 @@ class BatchReader:
             lists = {path: length for path, length in lists.items() if path}
         self._list_path = next((path for path, n in lists.items() if n == expected), None)
         return self._list_path is not None
+
+
+def _is_packed(arrays: list[_Array]) -> bool:
+    """Sequences in one row need their positions spelled out."""
+    return any(array.key == "position_ids" for array in arrays)
 
 
 def array_shapes(batch: Any) -> list[tuple[int, ...]]:

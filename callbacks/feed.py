@@ -12,7 +12,7 @@ from steptally.callbacks import lengths, loaders
 from steptally.callbacks.guard import Guard
 from steptally.callbacks.loop_pacers import LoopPacer
 from steptally.callbacks.options import Options
-from steptally.callbacks.peers import Numbers, Peers
+from steptally.callbacks.peers import Numbers
 from steptally.errors import ConfigError
 from steptally.position import BatchSize, Position
 
@@ -33,8 +33,8 @@ class Layout(NamedTuple):
 class Feed:
     """Its caller counts each batch in the pacer before it draws the next.
 
-    Without a budget it makes one pass, and does nothing to the loader. `peers` are the ranks that
-    must take the same steps.
+    Without a budget it makes one pass, and does nothing to the loader. `ask` gives the numbers
+    of all the ranks that must take the same steps.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class Feed:
         pacer: LoopPacer,
         guard: Guard,
         size_of: Callable[[Any], BatchSize],
-        peers: Peers | None = None,
+        ask: Callable[[str, Numbers], list[Numbers]] | None = None,
     ) -> None:
         if not (isinstance(data, Iterable) or hasattr(data, "__getitem__") or callable(data)):
             raise ConfigError(
@@ -53,6 +53,7 @@ class Feed:
                 "a loader, or a function that returns an iterator."
             )
         self.data = data
+        self._loader = loaders.inside_bar(data)
         self._layout = layout
         self._options = options
         self._pacer = pacer
@@ -60,52 +61,69 @@ class Feed:
         self._size_of = size_of
         self._pass: Iterator[Any] | None = None
         self._unused: list[Any] = []
-        self._peers = peers
+        self._ask = ask
         self._own = EpochShape()
-        self._heard: dict[Numbers, list[Numbers]] = {}
+        self._heard: list[Numbers] | None = None
 
     def start(self) -> None:
         """Plan the run, and go to where an unbroken one would be."""
         pacer, options, budget = self._pacer, self._options, self._pacer.budget
-        batch_size = loaders.batch_size_of(self.data)
-        if batch_size is None and (options.dataset_size or (budget and budget.samples)):
+        batch_size = loaders.batch_size_of(self._loader)
+        in_samples = budget is not None and budget.samples is not None
+        if in_samples and options.batch_size_fn is not None and pacer.replicas > 1:
+            batch_size = None  # the plan cannot be corrected later, so it needs the user's unit
+        if batch_size is None and (options.dataset_size or in_samples):
             batch_size = self._size_of(self._peek()).samples
         after_a_pass = pacer.shape.batches is not None and pacer.position.batch > 0
         self.plan(batch_size)
         if budget is None:
-            at, length = pacer.position, pacer.shape.batches
-            resumed_in = pacer.batches // length if length else 0
-            pacer.enter_epoch(max(at.epoch + after_a_pass, resumed_in))
-            return
+            return self._enter_pass(after_a_pass)
+        if loaders.skipped_batches(self._loader):
+            raise ConfigError(
+                f"Under {budget}, tally.batches finds the right batch itself. Pass it the whole "
+                "loader, and not the result of skip_first_batches."
+            )
         # In samples, the plan is only a forecast until the seek has counted them.
         if pacer.batches and (budget.samples or not pacer.spent):
             self._seek()
             self.plan(batch_size)  # the totals so far may have become known
         if pacer.spent:
             self._guard.warn(pacer.nothing_to_train())
-        elif (warning := loaders.unshuffled_head(budget, self.data)) is not None:
+        elif (warning := loaders.unshuffled_head(budget, self._loader)) is not None:
             self._guard.warn(warning)
+
+    def _enter_pass(self, after_a_pass: bool) -> None:
+        pacer, shape = self._pacer, self._pacer.shape
+        at = pacer.position
+        is_first = not (at.epoch or at.batch)
+        resumed_in = pacer.batches // shape.batches if is_first and shape.batches else 0
+        pacer.enter_epoch(at.epoch + after_a_pass + resumed_in)
+        if skipped := loaders.skipped_batches(self._loader):
+            steps = skipped // shape.accumulate
+            pacer.position = pacer.position._replace(batch=skipped, epoch_steps=steps)
 
     def plan(self, batch_size: int | None) -> None:
         """`batch_size` is that of a full batch on this process."""
         options, pacer = self._options, self._pacer
         batches, declared = lengths.epoch_length(
-            self.data,
+            self._loader,
             options,
             batch_size,
             pacer.replicas,
             self._layout.batches,
             self._layout.declared,
         )
+        if batches is not None:
+            batches += loaders.skipped_batches(self._loader)
         regular = options.batch_size_fn is None
         samples = None
         in_samples = pacer.budget is not None and pacer.budget.samples is not None
-        if in_samples and pacer.replicas > 1 and isinstance(self.data, list | tuple):
-            sizes = [self._size_of(batch).samples for batch in self.data]
+        if in_samples and pacer.replicas > 1 and isinstance(self._loader, list | tuple):
+            sizes = [self._size_of(batch).samples for batch in self._loader]
             samples = None if None in sizes else sum(filter(None, sizes)) * pacer.replicas
         elif batches and regular and (pacer.batches or in_samples):
             samples = loaders.samples_per_epoch(
-                self.data, batches, pacer.replicas, options.dataset_size
+                self._loader, batches, pacer.replicas, options.dataset_size
             )
         full_batch = batch_size * pacer.replicas if batch_size else None
         self._own = EpochShape(batches, 1, full_batch, samples, declared)
@@ -115,12 +133,21 @@ class Feed:
         pacer.plan([shape], regular=regular)
 
     def _agree(self) -> EpochShape:
-        budget = self._pacer.budget
-        if self._peers is None or budget is None or self._pacer.replicas == 1:
-            return self._own
-        if (mine := lengths.numbers_of(self._own)) not in self._heard:
-            self._heard[mine] = self._peers.agree(str(budget), mine)
-        return lengths.common_shape(self._own, self._heard[mine], budget, self.data)
+        """The ranks compare once, so that none can be left asking alone."""
+        pacer, budget, own = self._pacer, self._pacer.budget, self._own
+        if self._ask is None or budget is None or pacer.replicas == 1:
+            return own
+        by_length = (
+            budget.steps is None or pacer.has_short_steps or loaders.dealing_of(self._loader)
+        )
+        if not by_length or loaders.splits_evenly(self._loader):
+            return own
+        if self._heard is None:
+            heard = self._ask(f"loader's length for {budget}", mine := lengths.numbers_of(own))
+            self._heard = [] if set(heard) == {mine} else heard
+        shape = lengths.common_shape(own, self._heard, budget, self._loader)
+        lengths.remark_on(self._heard, self._guard)
+        return shape
 
     def _peek(self) -> Any:
         self._pass = self._open(0)
@@ -131,15 +158,16 @@ class Feed:
 
     def _open(self, epoch: int, skip: int = 0) -> Iterator[Any]:
         data = _iterable(self.data, epoch)
+        loader = loaders.inside_bar(data)
         if self._pacer.budget is not None:
-            loaders.set_epoch(data, epoch)
-            if hasattr(data, "set_epoch"):
-                data.set_epoch(epoch)
+            loaders.set_epoch(loader, epoch)
+            if hasattr(loader, "set_epoch"):
+                loader.set_epoch(epoch)
             if self._layout.set_epoch is not None:
                 self._layout.set_epoch(epoch)
         if skip and self._layout.sliceable:
-            data, skip = data[skip:], 0
-        elif skip and loaders.skip_batches(data, epoch, skip):
+            data, skip = loader[skip:], 0
+        elif skip and loaders.skip_batches(loader, epoch, skip):
             skip = 0
         elif skip and self._layout.skip is not None:
             data, skip = self._layout.skip(skip), 0
@@ -148,21 +176,21 @@ class Feed:
     def _seek(self) -> None:
         pacer, shape = self._pacer, self._pacer.shape
         done, steps = pacer.batches, pacer.position.steps
-        if isinstance(self.data, Iterator):
+        if isinstance(self._loader, Iterator):
             return self._guard.note("the data is an iterator, so it went on from where it stood.")
-        if loaders.shuffles_anew(self.data) and shape.batches and done % shape.batches:
+        if loaders.shuffles_anew(self._loader) and shape.batches and done % shape.batches:
             self._guard.warn(
                 "the run resumes within an epoch, but its loader shuffles anew, so some samples "
                 "repeat and others are left out. Use steptally.EpochSampler as its sampler."
             )
         # Reading the data again finds its ends and its totals. For a list that costs nothing.
         must_count = pacer.budget and pacer.budget.samples and shape.samples is None
-        has_epochs = shape.batches and (_takes_epoch(self.data) or not shape.declared)
-        if must_count or isinstance(self.data, list | tuple):
+        has_epochs = shape.batches and (_takes_epoch(self._loader) or not shape.declared)
+        if must_count or isinstance(self._loader, list | tuple):
             return self._replay(done)
         if has_epochs and shape.batches:
             epoch, batch = divmod(done, shape.batches)
-        elif self._layout.sliceable and loaders.length_of(self.data) is None:  # endless
+        elif self._layout.sliceable and loaders.length_of(self._loader) is None:  # endless
             epoch, batch = 0, done
         else:
             return self._replay(done)
@@ -211,7 +239,7 @@ class Feed:
             at, self._pass = pacer.position, None
             if budget is None:
                 return END
-            if at.batch == 0 or isinstance(self.data, Iterator):
+            if at.batch == 0 or isinstance(self._loader, Iterator):
                 instead = "a list, a loader, or a function that returns a new iterator"
                 raise loaders.ran_out(budget, at.steps, instead)
             length = self._own.batches

@@ -38,6 +38,21 @@ class _Shape:
         self.counts: deque[_Count] = deque(maxlen=_SAMPLES)
         self.means: dict[Hashable, Flops] = {}
         self.wanted = 0
+        self.batches = 0
+        #: For each route with no count: the batch that last took it, and the one that may next.
+        self.awaited: dict[Hashable, tuple[int, int]] = {}
+
+    def await_route(self, route: Hashable) -> None:
+        """A heavier step often has a period, as where a generator trains once in five."""
+        if route in self.awaited:
+            gap = self.batches - self.awaited[route][0]
+            self.awaited[route] = (self.batches, self.batches + gap if gap > 1 else 0)
+        elif len(self.awaited) < _FIRST_SHAPES:
+            self.awaited[route] = (self.batches, 0)
+
+    @property
+    def expects_new_route(self) -> bool:
+        return any(due == self.batches + 1 for _, due in self.awaited.values())
 
 
 class FlopTable:
@@ -70,7 +85,7 @@ class FlopTable:
         affordable = self._spent < _ALLOWANCE
         is_open = affordable and step % 7 in _OPEN_STEPS
         if shape is not None:
-            return is_open and shape.wanted > 0
+            return (is_open and shape.wanted > 0) or (affordable and shape.expects_new_route)
         if affordable and len(self._shapes) < _FIRST_SHAPES:
             return True
         if self._predict(key) is not None:
@@ -87,6 +102,8 @@ class FlopTable:
         if len(self._shapes) > _REMEMBERED:
             self._shapes.popitem(last=False)
         shape.wanted = max(shape.wanted - 1, 0)
+        shape.batches += 1
+        shape.awaited.pop(route, None)
         alike = [count.flops for count in shape.counts if count.route == route]
         if alike and flops not in alike and not shape.wanted:
             self._begin_sampling(shape, route, flops, alike)
@@ -120,9 +137,11 @@ class FlopTable:
         shape = self._shapes.get(key)
         if shape is None:
             return self._predict(key)
+        shape.batches += 1
         if route not in shape.means:
             if (mean := self._mean(shape, route)) is None:
                 shape.wanted = max(shape.wanted, 1)
+                shape.await_route(route)
                 return None
             if len(shape.means) < _REMEMBERED:
                 shape.means[route] = mean

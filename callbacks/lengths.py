@@ -9,6 +9,7 @@ from typing import Any
 
 from steptally.budget import Budget, EpochShape, count_batches
 from steptally.callbacks import loaders
+from steptally.callbacks.guard import Guard
 from steptally.callbacks.options import Options
 from steptally.callbacks.peers import Numbers
 from steptally.errors import ConfigError
@@ -50,7 +51,7 @@ def common_shape(
     own: EpochShape, heard: Sequence[Numbers], budget: Budget, loader: Any
 ) -> EpochShape:
     """An epoch is as long as the longest rank's, and the others go round their data sooner."""
-    if not heard or all(numbers == numbers_of(own) for numbers in heard):
+    if not heard:
         return own
     lengths, sizes, totals = (_all_known(column) for column in zip(*heard, strict=True))
     if lengths and min(lengths) == 0:
@@ -73,6 +74,22 @@ def common_shape(
         samples=samples,
         declared=own.declared or uneven,
     )
+
+
+def remark_on(heard: Sequence[Numbers], guard: Guard) -> None:
+    """Shares of data that does not divide evenly differ by one batch at most."""
+    if len(set(heard)) > 1:
+        guard.note(
+            "the processes' data differs in size, so samples, tokens and their rates are estimates "
+            "from this one's."
+        )
+    lengths = _all_known([numbers[0] for numbers in heard])
+    if lengths and max(lengths) - min(lengths) > 1:
+        guard.warn(
+            f"the processes have from {min(lengths)} to {max(lengths)} batches in an epoch. All go "
+            "by the longest, so the others repeat their data. If they exchange no gradients, pass "
+            "replicas=1 to let each go by its own."
+        )
 
 
 def _all_known(values: Sequence[int | None]) -> list[int]:

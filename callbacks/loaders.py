@@ -28,6 +28,17 @@ def length_of(data: Any) -> int | None:
     return length if length < _ENDLESS else None
 
 
+def inside_bar(data: Any) -> Any:
+    """The loader in a tqdm bar, or else the data itself."""
+    is_bar = any(kind.__module__.startswith("tqdm.") for kind in type(data).__mro__)
+    return data.iterable if is_bar else data
+
+
+def skipped_batches(loader: Any) -> int:
+    """Those that Accelerate's `skip_first_batches` has taken off the loader's length."""
+    return int(getattr(getattr(loader, "batch_sampler", None), "skip_batches", 0))
+
+
 class Dealing(NamedTuple):
     """How Accelerate hands out one loader's batches to several processes."""
 
@@ -52,6 +63,17 @@ def shares_of(loader: Any) -> int | None:
             return int(shard.num_processes)
     shares = getattr(sampler_of(loader), "num_replicas", None)
     return shares if isinstance(shares, int) and shares > 1 else None
+
+
+def splits_evenly(loader: Any) -> bool:
+    """Whether it is sure to give every rank the same numbers of batches and samples."""
+    if (dealing := dealing_of(loader)) is not None:
+        return dealing.pads
+    # By exact class, since people subclass DistributedSampler to drop its padding. The last is
+    # Lightning's, in either of its packages.
+    padding = ("DistributedSampler", "EpochSampler", "DistributedSamplerWrapper")
+    pads = type(sampler_of(loader)).__name__ in padding and shares_of(loader) is not None
+    return pads and batch_size_of(loader) is not None
 
 
 def _batching(loader: Any) -> Any:

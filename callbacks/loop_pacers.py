@@ -33,6 +33,10 @@ class LoopPacer(Pacer):
         """Whether the next batch to be counted does."""
         raise NotImplementedError
 
+    def batches_in(self, steps: int) -> int | None:
+        """The batches in the run's first steps, where that is known."""
+        raise NotImplementedError
+
     @property
     def _is_between_steps(self) -> bool:
         raise NotImplementedError
@@ -82,9 +86,12 @@ class CarryingPacer(LoopPacer):
     def ends_step(self, ends_pass: bool = False) -> bool:
         return self._accumulation.steps_in(self.batches + 1) > self.position.steps
 
+    def batches_in(self, steps: int) -> int:
+        return self._accumulation.batches_in(steps)
+
     @property
     def _is_between_steps(self) -> bool:
-        return self._accumulation.batches_in(self.position.steps) == self.batches
+        return self.batches_in(self.position.steps) == self.batches
 
 
 class EpochPacer(LoopPacer):
@@ -102,11 +109,15 @@ class EpochPacer(LoopPacer):
         self, shapes: Sequence[EpochShape], *, regular: bool = True, limits: Sequence[Budget] = ()
     ) -> None:
         shape = replace(shapes[0], accumulate=self._accumulate)
-        if not self._planned and shape.batches and shape.steps:
-            epochs, steps = divmod(self.position.steps, shape.steps)
-            self.batches = epochs * shape.batches + steps * self._accumulate
-        self._planned = True
         super().plan([shape], regular=regular, limits=limits)
+        if not self._planned:
+            self._planned, self.batches = True, self.batches_in(self.position.steps) or self.batches
+
+    def batches_in(self, steps: int) -> int | None:
+        if not (self.shape.batches and self.shape.steps):
+            return None if self.has_short_steps else steps
+        epochs, steps = divmod(steps, self.shape.steps)
+        return epochs * self.shape.batches + steps * self._accumulate
 
     def _finish_of(self, budget: Budget) -> Finish | None:
         shape = self.shape

@@ -128,6 +128,19 @@ class Pacer:
         """Whether the budget is spent. Ask at the end of a step."""
         return self.budget is not None and self.standing().steps_left == 0
 
+    def missed_samples(self, budget: Budget | None = None) -> str | None:
+        """A warning, if a run that followed a plan in samples has ended over a step off."""
+        budget, seen = budget or self.budget, self.position.samples
+        if budget is None or budget.samples is None or not seen or not self.position.steps:
+            return None
+        full_step = (self.shape.batch_size or 0) * self.shape.accumulate
+        if abs(seen - budget.samples) <= max(full_step, seen / self.position.steps):
+            return None
+        return (
+            f"{budget} was planned from full batches, and by this process's count the run ended at "
+            f"{seen:,}. Pass dataset_size= for data with no length, or use steps=."
+        )
+
     def nothing_to_train(self) -> str:
         return f"the run has already reached {self.budget}, so nothing was trained."
 

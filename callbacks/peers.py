@@ -5,10 +5,12 @@ A collective hangs when one rank does not make it. A key-value store lets each r
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import os
 import time
+from collections.abc import Sequence
 from typing import Protocol
 
 from steptally.callbacks.guard import Guard
@@ -45,6 +47,7 @@ class Peers:
         self.size = size
         self._board = board if size > 1 else None
         self._guard = guard
+        self._unattended: list[str] = []
         # torchrun keeps its store when it restarts the workers, or changes their number.
         self._prefix = f"steptally/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{size}"
 
@@ -75,21 +78,33 @@ class Peers:
         standing = self._guard.call(REACHING, self._first, self._board, topic, mine)
         return mine if standing is None else standing
 
-    def agree(self, topic: str, mine: Numbers) -> list[Numbers]:
+    def agree(
+        self, topic: str, mine: Numbers, among: Sequence[int] = (), enough: int | None = None
+    ) -> list[Numbers]:
         """The numbers of the ranks that posted theirs in time, in order of rank.
 
-        Every rank gets the same list, also one that came too late to be in it.
+        Every rank gets the same list, also one that came too late to be in it. `among` are the
+        ranks that ask, if not all do; `enough` is their number, where only that is known.
         """
         if self._board is None:
             return [mine]
-        heard = self._guard.call(REACHING, self._agree, self._board, topic, mine) or [mine]
-        if len(heard) < self.size and REACHING not in self._guard.failed:
+        ranks = among or range(self.size)
+        expected = min(enough or self.size, len(ranks))
+        ask = (self._board, f"{topic}/{expected} from {ranks[0]}", mine, ranks, expected)
+        heard = self._guard.call(REACHING, self._agree, *ask) or [mine]
+        if len(heard) < expected and REACHING not in self._guard.failed:
             self._guard.warn(
-                f"only {len(heard)} of {self.size} processes told their {topic} within "
+                f"only {len(heard)} of {expected} processes told their {topic} within "
                 f"{PATIENCE_SECONDS:g} s, so the run goes by those. Give every process the same "
                 "budget, and start them together."
             )
         return heard
+
+    def conclude(self) -> None:
+        """The run is over. A rank that missed one of its agreements was not late, but absent."""
+        with contextlib.suppress(Exception):  # the store may have ended with its host
+            while self._board is not None and self._unattended:
+                self._board.claim(f"{self._unattended.pop()}/over", "over")
 
     def _post(self, board: Board, topic: str, mine: Numbers = ()) -> str:
         """Take this rank's next free place under the topic, and return that call's key.
@@ -105,21 +120,27 @@ class Peers:
         # As JSON, because a store may take an empty value for no value.
         return str(json.loads(board.claim(f"{self._post(board, topic)}/first", json.dumps(mine))))
 
-    def _agree(self, board: Board, topic: str, mine: Numbers) -> list[Numbers]:
-        call = self._post(board, topic, mine)
+    def _agree(
+        self, board: Board, topic: str, mine: Numbers, ranks: Sequence[int], expected: int
+    ) -> list[Numbers]:
+        while board.read(f"{(call := self._post(board, topic, mine))}/over"):
+            pass
         deadline, pause = time.monotonic() + PATIENCE_SECONDS, _FIRST_POLL_SECONDS
         entries: dict[int, str] = {}
         while (decision := board.read(f"{call}/decision")) is None:
             late = time.monotonic() >= deadline
-            # Until then only rank 0 gathers, or the store's work would be the square of the ranks.
-            if late or self.rank == 0:
-                for rank in range(self.size):
+            # Until then only one gathers, or the store's work would be the square of the ranks.
+            if late or self.rank == ranks[0] or expected < len(ranks):
+                for rank in ranks:
                     if rank not in entries and (entry := board.read(f"{call}/{rank}")):
                         entries[rank] = entry
-            if late or len(entries) == self.size:
+            if late or len(entries) >= expected:
                 heard = [json.loads(entries[rank])[1] for rank in sorted(entries)]
                 decision = board.claim(f"{call}/decision", json.dumps(heard))
                 break
             time.sleep(pause)
             pause = min(2 * pause, _LAST_POLL_SECONDS)
-        return [tuple(numbers) for numbers in json.loads(decision)]
+        agreed = [tuple(numbers) for numbers in json.loads(decision)]
+        if len(agreed) < len(ranks):
+            self._unattended.append(call)
+        return agreed

@@ -17,11 +17,13 @@ from steptally.adapters.jax.store import peers
 from steptally.adapters.loop import Loop, Turn
 from steptally.callbacks.feed import Feed, Layout
 from steptally.callbacks.guard import FLOPS, MEASURING, Guard
-from steptally.callbacks.loaders import batch_size_of
+from steptally.callbacks.loaders import batch_size_of, inside_bar
 from steptally.callbacks.loop_pacers import CarryingPacer
 from steptally.callbacks.options import Options
 from steptally.position import BatchSize
 
+#: Apart from measuring: the budget depends on it, and must come out the same on every rank.
+_SHARES = "reading how a batch is split"
 _COMPILATIONS = "explaining compilations"
 
 
@@ -47,9 +49,12 @@ class JaxLoop(Loop[JaxMeter]):
 
     def _open_feed(self, data: Any) -> Feed:
         guard = self.guard
-        self._sizes.expect(batch_size_of(data))
-        layout = guard.call("reading the loader", private.grain_layout, data) or Layout()
-        feed = Feed(data, layout, self._options, self.pacer, guard, self._size_of, peers(guard))
+        self._sizes.expect(batch_size_of(loader := inside_bar(data)))
+        layout = guard.call("reading the loader", private.grain_layout, loader) or Layout()
+        self._peers = self._peers or peers(guard)
+        feed = Feed(
+            data, layout, self._options, self.pacer, guard, self._size_of, self._peers.agree
+        )
         feed.start()
         return feed
 
@@ -89,7 +94,7 @@ class JaxLoop(Loop[JaxMeter]):
         guard, history, turn = self.guard, traits.history, self.turn
         alone = self._feed is None and self.pacer.budget is None
         if alone:
-            guard.call(MEASURING, self._sizes.find_shares, traits, args, kwargs, None)
+            guard.call(_SHARES, self._sizes.find_shares, traits, args, kwargs, None)
             size = self._sizes.of_call(traits, args, kwargs)
             self._follow_shares()
             self.start()
@@ -97,7 +102,7 @@ class JaxLoop(Loop[JaxMeter]):
         elif turn is None:
             self._note_stray_call()
         elif not turn.trained:
-            guard.call(MEASURING, self._check_size, turn, traits, args, kwargs)
+            guard.call(_SHARES, self._check_size, turn, traits, args, kwargs)
             self.start()
         if self._measuring:
             guard.call(_COMPILATIONS, history.before_call, args, kwargs)

@@ -23,7 +23,7 @@ from steptally.adapters.jax.results import Mean, Results, late
 from steptally.adapters.jax.steps import Traits
 from steptally.adapters.jax.store import peers
 from steptally.adapters.meter import Meter
-from steptally.adapters.outputs import Outputs
+from steptally.adapters.outputs import JobOutputs
 from steptally.callbacks.guard import TIMING, Guard
 from steptally.callbacks.options import Options
 from steptally.callbacks.pacer import Standing
@@ -50,8 +50,7 @@ class JaxMeter(Meter):
     ) -> None:
         self._model = model
         self._rates = rates
-        others = peers(guard)
-        outputs = Outputs(options, guard, others.run_id(), rank=others.rank, world_size=others.size)
+        outputs = JobOutputs(options, guard, peers(guard))
         setup = {
             "framework": "jax",
             "jax": jax.__version__,

@@ -36,6 +36,9 @@ class Sizes:
         self.shares: int | None = None
         self._has_looked = jax.process_count() == 1
 
+    def set_shares(self, shares: int) -> None:
+        self.shares, self._has_looked = shares, True
+
     def expect(self, batch_size: int | None) -> None:
         """Another loader begins."""
         self._expected, self._reader = batch_size, None
@@ -57,7 +60,7 @@ class Sizes:
             self._reader = BatchReader(self._expected, split)
             self._processes = max(map(_shares_of, _spanning(batch)), default=1)
             if _spanning(batch):
-                self.shares, self._has_looked = self._processes, True
+                self.set_shares(self._processes)
         size = self._reader(batch)
         if self._processes == 1:
             return size

@@ -24,6 +24,7 @@ from steptally.adapters.options import read_options
 from steptally.adapters.tally import LoopTally
 from steptally.callbacks.guard import COUNTING, Guard
 from steptally.callbacks.options import BatchSizeFn, Out, Sync
+from steptally.checks import whole_number
 from steptally.counts import ParamCount
 from steptally.errors import ConfigError
 
@@ -48,6 +49,7 @@ class Tally(LoopTally):
         tx: The transformation of bare parameters.
         frozen: Parameters or NNX models that no optimizer has: one, or a dict of them.
         start_step: To resume bare parameters: the calls of `tx.update` so far.
+        replicas: How many processes load different data, where the step does not show it.
         epochs: The budget in passes over the data, such as 0.2, 1.2 or 3.
         steps: The budget in updates of the weights.
         samples: The budget in samples, over all processes.
@@ -76,6 +78,7 @@ class Tally(LoopTally):
         tx: Any = None,
         frozen: Any = None,
         start_step: int | None = None,
+        replicas: int | None = None,
         epochs: float | None = None,
         steps: int | None = None,
         samples: int | None = None,
@@ -108,7 +111,13 @@ class Tally(LoopTally):
             for warning in census.warnings if census else ():
                 (guard.warn if jax.process_index() == 0 else guard.note)(warning)
         make_meter = functools.partial(JaxMeter, options, guard, model, census, rates)
-        sizes = Sizes(model, batch_size_fn, guard, bool(measuring or samples or dataset_size))
+        # Every rank must plan from the same sizes, whether it measures or not.
+        sizes = Sizes(
+            model, batch_size_fn, guard, bool(measuring or options.budget or dataset_size)
+        )
+        if replicas is not None:
+            sizes.set_shares(replicas := whole_number("replicas", replicas))
+            pacer.set_replicas(replicas)
         super().__init__(JaxLoop(options, guard, pacer, sizes, make_meter))
         self._traits: weakref.WeakKeyDictionary[Any, Traits] = weakref.WeakKeyDictionary()
 

@@ -119,11 +119,6 @@ def current_load(trainer: Trainer) -> object:
     return trainer.fit_loop._data_fetcher
 
 
-def is_sampler_wrapper(kind: type) -> bool:
-    # Lightning shards a sampler of the user's through this, and each package has its own.
-    return kind.__name__ == "DistributedSamplerWrapper" and "lightning" in kind.__module__
-
-
 def cycles_short_loaders(trainer: Trainer) -> bool:
     combined = trainer.fit_loop._combined_loader
     return combined is not None and combined._mode == "max_size_cycle"

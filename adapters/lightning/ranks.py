@@ -5,17 +5,14 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch.utils.data import DistributedSampler
-
 from steptally.adapters.lightning import data, private
 from steptally.adapters.torch import distributed
 from steptally.budget import Budget, EpochShape, ceil_div
 from steptally.callbacks.guard import Guard
-from steptally.callbacks.loaders import batch_size_of, sampler_of
+from steptally.callbacks.loaders import splits_evenly
 from steptally.callbacks.pacer import Pacer
 from steptally.callbacks.peers import Peers
 from steptally.errors import ConfigError
-from steptally.sampler import EpochSampler
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -66,7 +63,7 @@ class CommonEpoch:
         return [dataclasses.replace(shape, **common) for shape in own]
 
     def _ask(self, shape: EpochShape) -> list[_Share]:
-        if all(map(_splits_evenly, private.train_loaders(self._trainer))):
+        if all(map(splits_evenly, private.train_loaders(self._trainer))):
             return []
         every = getattr(self._trainer, "val_check_batch", None)
         validates = self._trainer.enable_validation and isinstance(every, int)
@@ -92,10 +89,3 @@ class CommonEpoch:
 def _mean(values: tuple[Any, ...]) -> int | None:
     """Of sizes that are each times the data-parallel size, this is the sum over its ranks."""
     return None if None in values else ceil_div(sum(values), len(values))
-
-
-def _splits_evenly(loader: Any) -> bool:
-    # By exact class, since people subclass DistributedSampler to drop its padding.
-    kind = type(sampler_of(loader))
-    pads = kind in (DistributedSampler, EpochSampler) or private.is_sampler_wrapper(kind)
-    return pads and batch_size_of(loader) is not None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.optim import Optimizer
 
 from steptally.accumulation import Accumulation
 from steptally.adapters.loop import Loop, Turn
-from steptally.adapters.outputs import Outputs
+from steptally.adapters.outputs import JobOutputs
 from steptally.adapters.patches import Patches
 from steptally.adapters.torch import distributed, wrappers
 from steptally.adapters.torch.meter import TorchMeter
@@ -45,7 +46,7 @@ class TorchLoop(Loop[TorchMeter]):
         super().__init__(options, guard, EpochPacer(options.budget, 1, 1, steps))
         self.pacer = self._make_pacer(None)
         self._saved: SavedState | None = None
-        self._outputs: Outputs | None = None
+        self._outputs: JobOutputs | None = None
         self._reader = BatchReader()
         self._patches = Patches()
         self._updates: Updates | None = None
@@ -67,22 +68,26 @@ class TorchLoop(Loop[TorchMeter]):
         return pacer
 
     def _open_feed(self, data: Any) -> Feed:
+        loader, guard = loaders.inside_bar(data), self.guard
         if self._feed is None:
-            self.pacer = self._make_pacer(data)
-        if self._updates is None:
-            self._updates = Updates(self._optimizers, self._patches, self.guard)
-        self._reader = BatchReader(loaders.batch_size_of(data))
-        # In rounds, workers that share no gradients each go by their own data.
-        in_rounds = self.pacer.budget is not None and self.pacer.budget.rounds is not None
-        alone = in_rounds and not self._steps_together()
-        peers = None if alone else distributed.peers(self.guard)
-        layout = wrappers.layout_of(data)
-        feed = Feed(data, layout, self._options, self.pacer, self.guard, self._size_of, peers)
+            self.pacer = self._make_pacer(loader)
+        self._reader = BatchReader(loaders.batch_size_of(loader))
+        team = guard.call(_LAYOUT, distributed.team_of, self._model) or ()
+        self._peers = self._peers or distributed.peers(guard)
+        ask = partial(self._peers.agree, among=team, enough=self._replicas)
+        layout = wrappers.layout_of(loader)
+        feed = Feed(data, layout, self._options, self.pacer, guard, self._size_of, ask)
         feed.start()
+        if self._updates is None:
+            self._updates = Updates(len(self._optimizers), self._patches, guard, self._is_training)
         return feed
 
-    def _steps_together(self) -> bool:
-        return bool(self.guard.call(_LAYOUT, distributed.steps_together, self._model))
+    def _is_training(self) -> bool:
+        return not self._pauses
+
+    def _is_evaluating(self, data: Any) -> bool:
+        is_other = self._feed is not None and self._feed.data is not data
+        return super()._is_evaluating(data) or (is_other and not torch.is_grad_enabled())
 
     def _size_of(self, batch: Any) -> BatchSize:
         options, size = self._options, None
@@ -93,12 +98,9 @@ class TorchLoop(Loop[TorchMeter]):
                 size = self.guard.call(SIZES, size_from, options.batch_size_fn, batch)
         return size or BatchSize()
 
-    def _open_outputs(self) -> Outputs:
+    def _open_outputs(self) -> JobOutputs:
         if self._outputs is None:
-            peers = distributed.peers(self.guard)
-            self._outputs = Outputs(
-                self._options, self.guard, peers.run_id(), rank=peers.rank, world_size=peers.size
-            )
+            self._outputs = JobOutputs(self._options, self.guard, distributed.peers(self.guard))
             if self._saved is not None:
                 self._outputs.run, self._outputs.attempt = self._saved.run, self._saved.attempt
         return self._outputs
@@ -137,14 +139,22 @@ class TorchLoop(Loop[TorchMeter]):
                 "The Tally's state was loaded after its batches began. Load it before "
                 "tally.batches or tally.rounds."
             )
+        if self._outputs is not None and self._outputs.run != saved.run:
+            self.guard.note(
+                "this attempt has a new run id: a phase began it before its state was loaded."
+            )
         self._saved, self._whole = saved, saved.position
         self.pacer = self._make_pacer(None)
 
     def close(self, completed: bool) -> None:
         try:
+            if self._updates is not None:
+                self._updates.close()
+            elif completed and self._optimizers:
+                self.guard.note(
+                    "no step was counted, since the loop never drew from tally.batches."
+                )
             super().close(completed)
-            if completed and self._has_counted and self._outputs and self._steps_together():
-                distributed.peers(self.guard).retire(self._outputs.run)
         finally:
             self._patches.undo()
             # A script may go on to free its model, and keep the tally for the summary.

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from steptally import names
 from steptally.adapters.meter import Meter
-from steptally.adapters.outputs import Outputs
+from steptally.adapters.outputs import JobOutputs
 from steptally.adapters.patches import Patches
 from steptally.adapters.torch import distributed
 from steptally.adapters.torch.clocks import clock_for
@@ -21,10 +21,11 @@ from steptally.adapters.torch.flops import BatchFlops
 from steptally.adapters.torch.graphs import watch_compiler
 from steptally.adapters.torch.hardware import TorchHardware, weights_dtype
 from steptally.adapters.torch.norms import Norms
+from steptally.adapters.torch.optimizers import Optimizers
 from steptally.adapters.torch.phases import Phases
 from steptally.adapters.torch.probe import TorchProbe
 from steptally.adapters.torch.profilers import profiler_for
-from steptally.adapters.torch.wrappers import hookable, stepped_by
+from steptally.adapters.torch.wrappers import is_deepspeeds
 from steptally.callbacks.flop_meter import FlopMeter
 from steptally.callbacks.guard import COUNTING, FLOPS, MEASURING, TIMING, Guard
 from steptally.callbacks.options import Options, Part
@@ -55,7 +56,7 @@ class TorchMeter(Meter):
         self,
         options: Options,
         guard: Guard,
-        outputs: Outputs,
+        outputs: JobOutputs,
         model: torch.nn.Module,
         optimizers: Sequence[Optimizer],
         framework: str = "torch",
@@ -63,7 +64,8 @@ class TorchMeter(Meter):
     ) -> None:
         self._model = model
         self._device = device = device_of(model)
-        self._probe = TorchProbe(model, lambda: optimizers, device)
+        self._optimizers = Optimizers(model, optimizers)
+        self._probe = TorchProbe(model, self._optimizers, device)
         parts = Part.ALL
         if not optimizers:
             parts &= ~Part.WEIGHTS
@@ -76,11 +78,10 @@ class TorchMeter(Meter):
             options, self.recorder, lambda: TorchHardware(device, weights_dtype(model))
         )
         self._batch = BatchFlops(model, self._flops, self._may_count)
-        self._optimizers = {id(stepped_by(optimizer)): optimizer for optimizer in optimizers}
         self._norms: Norms | None = None
         self._phases: Phases | None = None
         self._in_batch = self._is_paused = self._ends_step = self._has_moved = False
-        self._has_begun = self._has_read_rates = False
+        self._has_begun = self._has_read_rates = self._has_updated = False
         self._accounts_for_transfer = False
 
     def _profiler(self, capture: Capture, rank: int) -> Profiler:
@@ -88,13 +89,12 @@ class TorchMeter(Meter):
 
     def start(self, start: Start, thread: threading.Thread | None = None) -> None:
         call, recorder, patches = self._guard.call, self.recorder, self._patches
-        optimizers = list(self._optimizers.values())
         if self._options.gradient_norm and distributed.is_sharded(self._model):
             self._guard.note(
                 "gradient_norm is absent: each rank has only a shard of the gradients."
             )
         elif self._options.gradient_norm:
-            self._norms = call(_NORM, Norms, self._probe, optimizers, patches)
+            self._norms = call(_NORM, Norms, self._probe, self._optimizers, patches)
         if undo := call("watching torch.compile", watch_compiler, self._compiled):
             patches.on_undo(undo)
         meeting = None
@@ -102,12 +102,13 @@ class TorchMeter(Meter):
             meeting = names.WAIT if distributed.steps_together(self._model) else names.BARRIER
         self._phases = Phases(
             recorder,
-            hookable(optimizers),
             patches,
             meeting,
             self._after_backward,
             self._before_update,
         )
+        # torch's wrappers with a collective of their own hold the real optimizer under this name.
+        self._phases.waits_after_update = any(hasattr(o, "optim") for o in self._optimizers())
         super().start(start, thread)
 
     def _may_count(self) -> bool:
@@ -123,6 +124,7 @@ class TorchMeter(Meter):
         assert self._phases is not None
         if not self._has_begun:
             self._has_begun, self._has_moved = True, device_of(self._model) != self._device
+            self.outputs.check_rank(distributed.peers(self._guard))
         if self._has_moved:
             self.recorder.untimed(
                 "times are absent: the model moved to another device after the first phase or "
@@ -140,10 +142,20 @@ class TorchMeter(Meter):
             self._guard.call(_NORM, self._norms.take)
 
     def _before_update(self, stepped: Optimizer) -> None:
-        call, optimizer = self._guard.call, self._optimizers[id(stepped)]
-        call(_RATES, self._probe.read_rates, optimizer)
-        self._has_read_rates = True
-        if len(self._optimizers) > 1:
+        call, optimizer = self._guard.call, self._optimizers.find(stepped)
+        self._has_updated = True
+        if optimizer is None:
+            if not call(COUNTING, self._optimizers.adopt, stepped):
+                return
+            optimizer = stepped
+            self.recorder.look_closely()
+            self._probe.forget_rates()
+            call(_RATES, self._probe.read_rates)
+        # ZeRO shows its optimizer one group at a time, so its rates are read before each batch.
+        self._has_read_rates = not is_deepspeeds(optimizer)
+        if self._has_read_rates:
+            call(_RATES, self._probe.read_rates, optimizer)
+        if len(self._optimizers()) > 1:
             call(COUNTING, self._probe.watch_flags, optimizer)
         if self._norms is not None:
             call(_NORM, self._norms.keep, optimizer)
@@ -203,6 +215,10 @@ class TorchMeter(Meter):
                 self._guard.call(FLOPS, self._batch.hold)
 
     def close(self, completed: bool) -> None:
+        if completed and self._has_begun and self._optimizers() and not self._has_updated:
+            self._guard.note("time/optimizer is absent: no optimizer.step() ran outside backward.")
+        if completed and self._has_begun and self._norms is not None and not self._norms.has_kept:
+            self._guard.note("gradient_norm is absent: no update followed a backward pass.")
         try:
             self._batch.let_go()
             super().close(completed)

@@ -17,12 +17,13 @@ class Norms:
     """A norm is taken after backward, and kept once its optimizer updates."""
 
     def __init__(
-        self, probe: TorchProbe, optimizers: Sequence[Optimizer], patches: Patches
+        self, probe: TorchProbe, optimizers: Callable[[], Sequence[Optimizer]], patches: Patches
     ) -> None:
         self._probe = probe
         self._optimizers = optimizers
         self._taken: dict[int, torch.Tensor | None] = {}
         self._scaler: Any = None
+        self.has_kept = False
         # Nothing else leads from an optimizer to the scaler that steps it.
         patches.on_undo(wrap_shared(torch.amp.GradScaler, "step", self._scaled_step))
 
@@ -36,11 +37,12 @@ class Norms:
             self._scaler = None
 
     def take(self) -> None:
-        self._taken = {id(optimizer): gradient_norm(optimizer) for optimizer in self._optimizers}
+        self._taken = {id(optimizer): gradient_norm(optimizer) for optimizer in self._optimizers()}
 
     def forget(self) -> None:
         self._taken = {}
 
     def keep(self, optimizer: Optimizer) -> None:
         if (norm := self._taken.pop(id(optimizer), None)) is not None:
+            self.has_kept = True
             self._probe.keep_norm(optimizer, norm, self._scaler)

@@ -7,11 +7,15 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from steptally import names
 from steptally.adapters.patches import Patches
@@ -31,7 +35,6 @@ class Phases:
     def __init__(
         self,
         recorder: Recorder,
-        optimizers: Sequence[Optimizer],
         patches: Patches,
         meeting: str | None,
         after_backward: Callable[[], None],
@@ -46,15 +49,15 @@ class Phases:
         self._in_backward = self._has_seen_backward = False
         self._updates = 0  #: that are under way, as a subclass's step calls its base's
         self._first_part = False
+        self.waits_after_update = False  #: as in an optimizer that then averages the weights
         # The body may be compiled, and must not take the recorder into its graph.
         for name in ("_enter_backward", "_leave_backward", "_turn_to"):
             setattr(self, name, torch.compiler.disable(getattr(self, name)))
         patches.on_undo(wrap_shared(torch.autograd, "backward", outside_graphs(self._backward)))
-        for optimizer in optimizers:
-            before = optimizer.register_step_pre_hook(torch.compiler.disable(self._enter_update))
-            after = optimizer.register_step_post_hook(torch.compiler.disable(self._leave_update))
-            patches.on_undo(before.remove)
-            patches.on_undo(after.remove)
+        before = register_optimizer_step_pre_hook(torch.compiler.disable(self._enter_update))
+        after = register_optimizer_step_post_hook(torch.compiler.disable(self._leave_update))
+        patches.on_undo(before.remove)
+        patches.on_undo(after.remove)
 
     def begin_batch(self) -> None:
         self._first_part, self._updates = True, 0
@@ -63,7 +66,8 @@ class Phases:
 
     def end_batch(self) -> None:
         self.stop()
-        self._turn_to(self._unnamed(), None)
+        waited = self.waits_after_update and self._has_seen_backward
+        self._turn_to(names.BARRIER if waited else self._unnamed(), None)
 
     def listen(self) -> None:
         self._thread = threading.get_ident()

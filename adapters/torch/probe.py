@@ -81,6 +81,10 @@ class TorchProbe:
                     if (rate := self.fetch(group.get("lr"))) is not None:
                         self._rates[i, j] = rate
 
+    def forget_rates(self) -> None:
+        """An optimizer has been replaced, so the groups have moved."""
+        self._rates = {}
+
     def learning_rates(self) -> dict[str, SupportsFloat]:
         if not self._rates.keys() <= self._names.keys():
             self._name(Inventory(self._model, self._optimizers(), self._thawed_ids()))

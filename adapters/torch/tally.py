@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, ValuesView
 from typing import Any
 
 import torch
@@ -149,7 +149,11 @@ def _as_module(model: Model) -> torch.nn.Module:
 
 
 def _flat(optimizers: Sequence[Any]) -> list[Optimizer]:
-    flat = [o for item in optimizers for o in (item if isinstance(item, list | tuple) else [item])]
+    flat = [
+        o
+        for item in optimizers
+        for o in (item if isinstance(item, list | tuple | ValuesView) else [item])
+    ]
     for optimizer in flat:
         if not hasattr(optimizer, "param_groups"):
             raise ConfigError(

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
-
-from torch.optim import Optimizer
 
 from steptally.adapters.torch import private
 from steptally.callbacks.feed import Layout
@@ -17,21 +14,17 @@ from steptally.errors import ConfigError
 
 def stepped_by(optimizer: Any) -> Any:
     """The innermost optimizer. A wrapper runs no hooks, and may let a `step()` go by."""
-    for name in ("optimizer", "optim"):
+    for name in ("optimizer", "optim", "base_optimizer"):
         inner = getattr(optimizer, name, None)
         if inner is not optimizer and hasattr(inner, "param_groups"):
             return stepped_by(inner)
     return optimizer
 
 
-def hookable(optimizers: Sequence[Any]) -> list[Optimizer]:
-    """Those whose updates can be heard."""
-    found = []
-    for optimizer in map(stepped_by, optimizers):
-        with contextlib.suppress(AttributeError):  # it has only an optimizer's methods
-            optimizer.register_step_pre_hook(lambda *_: None).remove()
-            found.append(optimizer)
-    return found
+def is_deepspeeds(optimizer: Any) -> bool:
+    """Also inside Accelerate's wrapper."""
+    layers = (optimizer, getattr(optimizer, "optimizer", None))
+    return any(type(layer).__module__.startswith("deepspeed.runtime") for layer in layers)
 
 
 class Accumulating(NamedTuple):

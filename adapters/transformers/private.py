@@ -11,6 +11,8 @@ from transformers import Trainer
 EPOCH = "_run_epoch"
 #: Writes a checkpoint, of which a callback hears only afterwards.
 SAVE = "_save_checkpoint"
+#: Counts a step's tokens over all ranks, in which the faster ones wait.
+GATHER = "_get_num_items_in_batch"
 
 
 def calling_trainer() -> Any:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from steptally import names
-from steptally.adapters.outputs import Outputs
+from steptally.adapters.outputs import JobOutputs
 from steptally.adapters.patches import Patches
 from steptally.adapters.torch import distributed
 from steptally.adapters.torch.meter import TorchMeter
@@ -43,12 +43,12 @@ class Run:
         )
         if options.batch_size_fn is not None:
             self._read_size = partial(size_from, options.batch_size_fn)
-        if options.log_every is None and trainer.args.logging_strategy == "steps":
-            options = dataclasses.replace(options, log_every=state.logging_steps)
-        peers, folder = distributed.peers(guard), str(trainer.args.output_dir)
-        outputs = Outputs(
-            options, guard, peers.run_id(), log_dir=folder, rank=peers.rank, world_size=peers.size
-        )
+        cadences = {"steps": state.logging_steps, "epoch": plan.shape.steps}
+        every = options.log_every or cadences.get(trainer.args.logging_strategy.value)
+        options = dataclasses.replace(options, log_every=every)
+        peers = distributed.peers(guard)
+        outputs = JobOutputs(options, guard, peers, str(trainer.args.output_dir))
+        self._budget = options.budget
         at = self._pacer.position = self._restore(outputs)
         loggers = [self._keep_for_history, *reporting.loggers_of(trainer)]
         model, optimizers = trainer.model_wrapped, [trainer.optimizer]
@@ -60,11 +60,15 @@ class Run:
         self._measure(lambda meter: meter.start(start))
         self._patches.wrap(trainer, "get_batch_samples", self._fetch)
         self._patches.wrap(trainer, "training_step", self._train_on)
-        self._patches.wrap(trainer, "evaluate", partial(self._paused, names.VALIDATION))
+        for method in ("evaluate", "predict"):
+            self._patches.wrap(trainer, method, partial(self._paused, names.VALIDATION))
+        self._patches.wrap(trainer.callback_handler, "on_save", partial(self._paused, "on_save"))
+        if peers.size > 1:
+            self._patches.wrap(trainer, private.GATHER, self._gather)
         self._patches.wrap(trainer, private.SAVE, self._save)
         self._patches.wrap(trainer, private.EPOCH, self._epoch)
 
-    def _restore(self, outputs: Outputs) -> Position:
+    def _restore(self, outputs: JobOutputs) -> Position:
         state = self._trainer.state
         if state.global_step == 0:
             return Position()
@@ -103,6 +107,12 @@ class Run:
         batches = original(*args, **kwargs)
         self._measure(lambda meter: meter.loaded())
         return batches
+
+    def _gather(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._measure(lambda meter: meter.recorder.lap(names.DATA))
+        count = original(*args, **kwargs)
+        self._measure(lambda meter: meter.recorder.lap(names.BARRIER))
+        return count
 
     def _train_on(
         self, original: Callable[..., Any], /, model: Any, inputs: Any, *args: Any, **kwargs: Any
@@ -150,4 +160,6 @@ class Run:
         if self.is_open:
             self.is_open = False
             self._patches.undo()
+            if self._pacer.finished and (missed := self._pacer.missed_samples(self._budget)):
+                self._guard.warn(missed)
             self._guard.call("closing the run", self.meter.close, completed)

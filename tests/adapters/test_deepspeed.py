@@ -72,5 +72,6 @@ def test_accumulation_across_epochs_is_an_error_under_a_budget_and_a_warning_wit
 def test_a_hand_written_loop_has_the_count_and_follows_the_engines_accumulation(ranks, stage):
     for run in (rank["loops"][stage] for rank in ranks):
         summary = run["summary"]
-        assert (summary["total_weights"], summary["learning_rate"]) == (strategies.WEIGHTS, 0.01)
+        assert summary["total_weights"] == strategies.WEIGHTS
+        assert (summary["learning_rate/body"], summary["learning_rate/head"]) == (0.1, 0.01)
         assert (summary["steps"], run["updates"], summary["samples"]) == (7, 7, 56)

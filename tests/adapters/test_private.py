@@ -108,7 +108,11 @@ def test_the_internals_of_fabric_and_of_the_hugging_face_trainer_are_in_place():
     data = lightning.Fabric(accelerator="cpu").setup_dataloaders(loader(4, sampler=sampler))
     torch_private.set_fabric_epoch(data, 3)
     assert len(list(data)) == 2 and sampler.epoch == 3
-    for method in (transformers_private.EPOCH, transformers_private.SAVE):
+    for method in (
+        transformers_private.EPOCH,
+        transformers_private.SAVE,
+        transformers_private.GATHER,
+    ):
         assert callable(getattr(transformers.Trainer, method))
 
 

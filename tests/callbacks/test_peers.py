@@ -16,6 +16,9 @@ class BrokenBoard:
     def claim(self, key, value):
         raise ConnectionError("the store is gone")
 
+    def read(self, key):
+        return self.claim(key, "")
+
 
 def job(size, board=None):
     board = Board() if board is None else board
@@ -74,6 +77,15 @@ def test_a_late_rank_gets_the_decision_that_was_made_without_it(monkeypatch, ear
         with pytest.warns(TallyWarning, match="only 1 of 2 processes") as caught:
             assert ranks[rank].agree("sizes", (rank,)) == [(early,)]
         assert len(caught) == 1
+
+
+def test_a_rank_that_sat_out_a_run_does_not_take_its_decision_for_the_next(monkeypatch):
+    ranks = job(2)
+    with monkeypatch.context() as patch, pytest.warns(TallyWarning, match="only 1 of 2"):
+        patch.setattr("steptally.callbacks.peers.PATIENCE_SECONDS", 0.01)
+        ranks[0].agree("sizes", (9,))
+    ranks[0].conclude()
+    assert together(ranks, lambda rank: rank.agree("sizes", (rank.rank,))) == [[(0,), (1,)]] * 2
 
 
 @pytest.mark.parametrize(("board", "size"), [(None, 2), (BrokenBoard(), 1)])

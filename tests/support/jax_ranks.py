@@ -49,10 +49,10 @@ def fit(data, place=lambda batch: batch, split_model=False, **options):
     return {"summary": tally.summary(), "updates": int(state.step)}
 
 
-def with_a_fault():
+def with_a_fault(*args, **options):
     with mock.patch("steptally.adapters.jax.meter.JaxProbe", lambda *_: 1 / 0):
         warnings.simplefilter("ignore")
-        return fit(batches(5 + RANK), joined, epochs=1.5)
+        return fit(*args, **options)
 
 
 def log(metrics, step):
@@ -68,6 +68,8 @@ runs = {
     "split model, host arrays": fit(on_host, split_model=True, samples=50),
     "split model, global arrays": fit([*map(copied(WHOLE), on_host)], split_model=True, samples=50),
     "uneven": fit(batches(5 + RANK), joined, epochs=1.5),
-    "fault": with_a_fault() if RANK else fit(batches(5), joined, epochs=1.5),
+    "fault": (with_a_fault if RANK else fit)(batches(5 + RANK), joined, epochs=1.5),
+    "fault, whole": (with_a_fault if RANK else fit)(on_host, copied(ROWS), samples=36),
+    "stated": fit(on_host, copied(ROWS), replicas=1, dataset_size=20, epochs=1.8),
 }
 report(runs)

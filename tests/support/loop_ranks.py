@@ -9,8 +9,10 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import PostLocalSGDOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Subset
@@ -19,7 +21,7 @@ from steptally import ConfigError, EpochSampler, TallyWarning
 from steptally.adapters.torch import Tally
 from support.loops import Plain, sgd, train
 from support.ranks import collectives, report
-from support.training import dataset, loader
+from support.training import Stream, dataset, loader
 
 SAMPLES = 50
 QUIET = {"out": False, "verbose": False, "peak_tflops": 1}
@@ -63,7 +65,8 @@ def fit(name="ddp", data=None, prepare=None, **options):
         prepare(bare)
     model, rank, replicas = spread(name, bare)
     optimizer = sgd(model)
-    data = data or loader(40, sampler=EpochSampler(40, rank=rank, world_size=replicas))
+    if data is None:
+        data = loader(40, sampler=EpochSampler(40, rank=rank, world_size=replicas))
     with Tally(model, optimizer, **{**QUIET, **options}) as tally:
         updates = train(tally, model, optimizer, tally.batches(data))
     return {"summary": tally.summary(), "updates": updates, "seen": bare.seen}
@@ -97,12 +100,32 @@ def lag(*_):
     time.sleep(0.1 * (dist.get_rank() == 2))
 
 
-def in_rounds(sizes, wrap):
+def in_rounds(sizes, wrap, **options):
     model = wrap(Plain())
     optimizer, data = sgd(model), loader(sizes[dist.get_rank()])
-    with Tally(model, optimizer, **QUIET) as tally:
+    with Tally(model, optimizer, **options, **QUIET) as tally:
         rounds = tally.rounds(data, rounds=2, epochs_per_round=0.5)
         return {"lengths": [len(train(tally, model, optimizer, one)) for one in rounds]}
+
+
+def in_teams():
+    """Two DDP groups, each with a model and data of its own."""
+    team = dist.get_rank() // 2
+    groups = [dist.new_group([0, 1]), dist.new_group([2, 3])]
+    model = DistributedDataParallel(Plain(), process_group=groups[team])
+    optimizer = sgd(model)
+    with Tally(model, optimizer, epochs=1, **QUIET) as tally:
+        return {"updates": train(tally, model, optimizer, tally.batches(loader([4, 12][team])))}
+
+
+def averaging_after_updates():
+    model = Plain()
+    model.body.register_forward_hook(lag)
+    optimizer = PostLocalSGDOptimizer(sgd(model), PeriodicModelAverager(period=2))
+    optimizer.averager.period = 1
+    with Tally(model, optimizer, steps=20, **{**QUIET, "out": "slow averaged"}) as tally:
+        train(tally, model, optimizer, tally.batches(loader(40)))
+    return {}
 
 
 def with_a_fault():
@@ -113,7 +136,9 @@ def with_a_fault():
 
 
 def on_one_rank():
-    return fit(data=loader(10)) if dist.get_rank() == 0 else without_tally("ddp", 5)
+    seen = fit(data=loader(10), out="alone") if dist.get_rank() == 0 else without_tally("ddp", 5)
+    dist.barrier()
+    return seen
 
 
 def exchanging_by_hand():
@@ -144,21 +169,26 @@ def scenarios():
         "uneven epochs": caught(fit, data=uneven(17), epochs=2.5, accumulate=2),
         "uneven samples": caught(fit, data=uneven(21), samples=SAMPLES),
         "uneven list": caught(fit, data=list(uneven(21)), samples=SAMPLES),
-        "one empty": caught(fit, data=uneven(3) if rank < 3 else Empty(), epochs=1),
-        "own rounds": caught(in_rounds, [4, 8, 12, 16], lambda model: model),
+        "one empty": caught(fit, data=uneven(3) if rank < 3 else [], epochs=1),
+        "own rounds": caught(in_rounds, [4, 8, 12, 16], lambda model: model, replicas=1),
+        "unwrapped rounds": caught(in_rounds, [4, 8, 12, 16], lambda model: model),
+        "teams": caught(in_teams),
+        "three of four": caught(in_rounds, [0, 6, 8, 8], lambda model: model, replicas=3)
+        if rank
+        else {"warnings": []},
+        "crops": caught(
+            fit, data=loader(40), samples=160, batch_size_fn=lambda batch: 4 * len(batch[0])
+        ),
+        "short stream": caught(fit, data=DataLoader(Stream(9), 8), samples=320),
         "shared rounds": caught(in_rounds, [4, 8, 12, 16], DistributedDataParallel),
         "fault": caught(with_a_fault),
         "one rank": caught(on_one_rank),
         "thousand": caught(fit, data=thousand, epochs=2, out=None),
+        "slow averaged": caught(averaging_after_updates),
         "slow forward": caught(exchanging_by_hand),
         "slow data": caught(fit, data=Slow(), out="slow data"),
         "slow backward": caught(fit, prepare=slow_backward, steps=20, out="slow backward"),
     }
-
-
-class Empty(list):
-    def __bool__(self):
-        return True
 
 
 def die_in_step_4(model):

@@ -6,7 +6,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
 from steptally.adapters.torch import Tally
 from support.loop_ranks import QUIET, SAMPLES
-from support.loops import plain
+from support.loops import Plain
 from support.ranks import report
 from support.sharding import Parts, counted, observe
 from support.strategies import fit, tally, with_and_without
@@ -34,7 +34,13 @@ def by_itself(stage, dtype=torch.float32, **more):
 
 def in_a_loop(stage):
     """The engine accumulates, on across the end of an epoch of five batches."""
-    model, optimizer = plain()
+    model = Plain()
+    optimizer = torch.optim.SGD(
+        [
+            {"params": model.body.parameters(), "lr": 0.1},
+            {"params": model.head.parameters(), "lr": 0.01},
+        ]
+    )
     engine, optimizer, *_ = deepspeed.initialize(
         model=model, optimizer=optimizer, config=config(stage, gradient_accumulation_steps=2)
     )

@@ -7,7 +7,8 @@ from steptally.adapters.torch.distributed.layout import (
     data_parallel_size,
     is_sharded,
     steps_together,
+    team_of,
 )
 from steptally.adapters.torch.distributed.store import peers
 
-__all__ = ["data_parallel_size", "is_sharded", "peers", "steps_together"]
+__all__ = ["data_parallel_size", "is_sharded", "peers", "steps_together", "team_of"]

@@ -17,6 +17,13 @@ def data_parallel_size(model: torch.nn.Module) -> int:
     return world_size() // max(_mesh_sizes(model), default=1)
 
 
+def team_of(model: torch.nn.Module) -> list[int]:
+    """The ranks of its DDP group. Other groups of the job may train models of their own."""
+    groups = [m.process_group for m in model.modules() if isinstance(m, DistributedDataParallel)]
+    alone = len(set(groups)) == 1 and not is_sharded(model)
+    return sorted(torch.distributed.get_process_group_ranks(groups[0])) if alone else []
+
+
 def steps_together(model: torch.nn.Module) -> bool:
     """Whether its forward or backward has collectives, so that no rank can take a step alone."""
     return bool(_wrapper_sizes(model)) or is_sharded(model)

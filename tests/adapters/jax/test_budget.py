@@ -296,7 +296,7 @@ def test_a_loop_that_is_left_and_entered_again_loses_and_repeats_no_batch():
     state, data, seen = make_state(), batches(5), []
     with Tally(state, epochs=1.6) as tally:
         step = tally.wrap(STEP)
-        for before, after in ((None, 1), (1, None), (None, None), (None, None)):
+        for before, after in ((None, 1), (1, None), (None, None)):
             for index, batch in enumerate(tally.batches(data)):
                 if index == before:
                     break
@@ -304,6 +304,8 @@ def test_a_loop_that_is_left_and_entered_again_loses_and_repeats_no_batch():
                 seen.append(int(batch["id"][0]) // 4)
                 if index == after:
                     break
+        with pytest.warns(TallyWarning, match="is spent"):
+            assert list(tally.batches(data)) == []
     assert seen == [0, 1, 2, 3, 4, 0, 1, 2] and tally.summary()["steps"] == 8
 
 

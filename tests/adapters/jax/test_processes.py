@@ -36,11 +36,11 @@ def test_every_process_has_the_count_and_the_budget_of_one(job, name, size):
         assert summary["samples_per_second"] * summary["step_time"] == approx(size)
 
 
-@pytest.mark.parametrize("name", ["uneven", "fault"])
-def test_processes_with_5_and_6_batches_stop_together_also_if_one_cannot_measure(job, name):
+@pytest.mark.parametrize("name", ["uneven", "fault", "fault, whole", "stated"])
+def test_processes_stop_together_with_uneven_data_and_also_if_one_cannot_measure(job, name):
     assert [rank[name]["updates"] for rank in job.results] == [9, 9]
     timed = ["step_time" in rank[name]["summary"] for rank in job.results]
-    assert timed == [True, name != "fault"]
+    assert timed == [True, "fault" not in name]
 
 
 def test_only_process_0_prints_and_logs_and_both_write_to_one_run_folder(job):

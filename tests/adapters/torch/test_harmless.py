@@ -1,10 +1,13 @@
+import copy
 import gc
+import pickle
 import threading
 import weakref
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from steptally import TallyWarning
@@ -16,12 +19,12 @@ from support.training import loader, same_weights
 QUIET = {"out": False, "verbose": False}
 
 
-def traces(optimizer):
+def traces():
     """All that a Tally changes for the length of a run."""
     return (
         torch.autograd.backward,
         torch.amp.GradScaler.step,
-        len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks),
+        len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks),
         _get_current_dispatch_mode_stack(),
         [t.name for t in threading.enumerate() if t.name.startswith("steptally")],
     )
@@ -74,7 +77,7 @@ def test_weights_graphs_and_random_state_are_the_same_with_and_without_it(compil
 
 
 def test_phases_and_log_inside_compiled_code_break_no_graph():
-    model, optimizer = Quiet(), None
+    model = Quiet()
     optimizer = torch.optim.SGD(model.parameters())
     with Tally(model, optimizer, steps=2, **QUIET) as tally:
 
@@ -95,7 +98,7 @@ def test_phases_and_log_inside_compiled_code_break_no_graph():
 @pytest.mark.parametrize("step", [1, 3])
 def test_an_error_in_backward_passes_through_and_leaves_nothing_behind(error, step):
     model, optimizer = plain()
-    before = traces(optimizer)
+    before = traces()
 
     def fail(_):
         if tally.step == step:
@@ -105,21 +108,21 @@ def test_an_error_in_backward_passes_through_and_leaves_nothing_behind(error, st
     tally = Tally(model, optimizer, gradient_norm=True, loggers="csv", out="run", verbose=False)
     with pytest.raises(type(error)) as raised, tally:
         train(tally, model, optimizer, tally.batches(loader()))
-    assert raised.value is error and traces(optimizer) == before
+    assert raised.value is error and traces() == before
     assert len(record_rows("run", "step")) == tally.summary()["steps"] == step - 1
     assert record_rows("run", "end")[0]["completed"] is False
 
 
 def test_runs_that_overlap_may_end_in_any_order():
     (model, optimizer), other = plain(), plain()
-    before = traces(optimizer)
+    before = traces()
     first, second = Tally(*other, steps=2, **QUIET), Tally(model, optimizer, **QUIET)
     train(first, *other, first.batches(loader()))
     train(second, model, optimizer, second.batches(loader(4)))
     first.close()
     train(second, model, optimizer, second.batches(loader(8)))
     second.close()
-    assert traces(optimizer) == before
+    assert traces() == before
     assert second.summary()["steps"] == 6 and "time/compute" not in second.summary()
 
 
@@ -153,13 +156,13 @@ def test_a_dispatch_mode_of_the_scripts_own_stays_in_place_across_batches():
 )
 def test_a_fault_in_measuring_costs_one_warning_and_the_budget_holds(monkeypatch, broken):
     _, expected, unharmed = run(loader(10), epochs=1.5, accumulate=2)
-    before = traces(plain()[1])
+    before = traces()
     monkeypatch.setattr(broken, lambda *_, **__: 1 / 0)
     with pytest.warns(TallyWarning, match="ZeroDivisionError") as warned:
         options = {"profile": (1, 2), "out": "run"} if "profiler" in broken else {}
         summary, updates, model = run(loader(10), epochs=1.5, accumulate=2, **options)
     assert (len(warned), updates, summary["steps"]) == (1, expected, 5)
-    assert same_weights(model, unharmed) and traces(plain()[1]) == before
+    assert same_weights(model, unharmed) and traces() == before
 
 
 def test_a_closed_tally_keeps_no_model_alive():
@@ -170,3 +173,19 @@ def test_a_closed_tally_keeps_no_model_alive():
     del model, optimizer
     gc.collect()
     assert weight() is None and tally.summary()["steps"] == 2
+
+
+def test_a_model_that_holds_the_tally_can_be_copied_and_saved():
+    model, optimizer = plain()
+    with Tally(model, optimizer, steps=2, **QUIET) as model.tally:
+        train(model.tally, model, optimizer, model.tally.batches(loader()))
+        assert copy.deepcopy(model).tally is model.tally
+        saved = pickle.loads(pickle.dumps(model))
+    with saved.tally.phase("a"), saved.tally.pause("b"):
+        assert saved.tally.timer("c").elapsed() == 0
+
+
+def test_a_clean_exit_inside_the_block_completes_the_run():
+    with pytest.raises(SystemExit), Tally(*plain(), out="run"):
+        raise SystemExit(0)
+    assert record_rows("run", "end")[0]["completed"] is True

@@ -23,12 +23,12 @@ SPREADS = {
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    return launch("support.loop_ranks", 4, tmp_path_factory.mktemp("loops"), timeout=500)
+    return launch("support.loop_ranks", 4, tmp_path_factory.mktemp("loops"), timeout=400)
 
 
 @pytest.fixture(scope="module")
 def wrapped(tmp_path_factory):
-    return launch("support.wrapped_ranks", 2, tmp_path_factory.mktemp("wrapped"), timeout=500)
+    return launch("support.wrapped_ranks", 2, tmp_path_factory.mktemp("wrapped"), timeout=400)
 
 
 def runs(job, name):
@@ -92,9 +92,31 @@ def test_a_rank_with_no_data_is_an_error_on_every_rank(job):
     assert all("has no batches" in run["error"] for run in runs(job, "one empty"))
 
 
-def test_rounds_go_by_each_workers_own_data_unless_they_share_gradients(job):
+@pytest.mark.parametrize("name", ["shared rounds", "unwrapped rounds"])
+def test_rounds_are_the_same_on_all_ranks_with_a_warning_if_their_data_is_far_apart(job, name):
+    for run in (rank[name] for rank in job.results):
+        (warning,) = run["warnings"]
+        assert run["lengths"] == [4, 4] and "from 2 to 8 batches" in warning
+
+
+def test_workers_that_stand_alone_have_rounds_of_their_own_length(job):
     assert [run["lengths"] for run in runs(job, "own rounds")] == [[n, n] for n in (1, 2, 3, 4)]
-    assert [run["lengths"] for run in runs(job, "shared rounds")] == [[4, 4]] * 4
+
+
+def test_workers_do_not_wait_for_a_rank_that_replicas_leaves_out(job):
+    assert [run["lengths"] for run in runs(job, "three of four")[1:]] == [[2, 2]] * 3
+
+
+def test_each_ddp_group_goes_by_its_own_data(job):
+    assert [len(run["updates"]) for run in runs(job, "teams")] == [2, 2, 6, 6]
+
+
+def test_a_budget_in_samples_is_planned_in_the_unit_of_batch_size_fn(job):
+    assert [run["summary"]["samples"] for run in runs(job, "crops")] == [160] * 4
+
+
+def test_a_stream_whose_short_batches_miss_the_samples_says_so(job):
+    assert all("ended at 180" in rank["short stream"]["warnings"][0] for rank in job.results)
 
 
 def test_a_fault_in_one_ranks_measuring_is_that_ranks_alone(job):
@@ -108,9 +130,11 @@ def test_one_rank_alone_may_have_a_tally(job):
     assert runs(job, "one rank")[0]["summary"]["samples"] == 4 * 10
 
 
-@pytest.mark.parametrize("phase", ["data", "forward", "backward"])
-def test_the_record_tells_which_rank_the_others_waited_for(job, phase):
-    slow = load(job.folder / f"slow {phase}").waited_for()
+@pytest.mark.parametrize(
+    ("name", "phase"), [*((x, x) for x in ("data", "forward", "backward")), ("averaged", "forward")]
+)
+def test_the_record_tells_which_rank_the_others_waited_for(job, name, phase):
+    slow = load(job.folder / f"slow {name}").waited_for()
     assert (slow.rank, slow.phase) == (2, phase)
 
 

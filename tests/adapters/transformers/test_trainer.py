@@ -6,7 +6,14 @@ import pytest
 import torch
 from pytest import approx
 from torch.utils.data import IterableDataset
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+from transformers import (
+    DataCollatorWithFlattening,
+    GPT2Config,
+    GPT2LMHeadModel,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 from steptally import ConfigError, TallyWarning
 from steptally.adapters.transformers import Tally
@@ -165,7 +172,7 @@ def test_evaluation_and_checkpoints_are_outside_the_step(virtual_time):
     phases = [summary[f"time/{name}"] for name in ("data", "forward", "backward")]
     assert (phases, summary["step_time"]) == ([1, 4, 8], 13)
     pauses = sorted((row["name"], row["time"]) for row in record_rows("out", "span"))
-    assert pauses == [("checkpoint", 100)] * 2 + [("validation", 2)] * 3
+    assert pauses == [("checkpoint", 100)] * 2 + [("on_save", 0)] * 2 + [("validation", 2)] * 3
 
 
 def test_a_resumed_run_goes_on_with_its_totals_and_its_record():
@@ -207,3 +214,41 @@ def test_a_fault_in_measuring_costs_one_warning(monkeypatch):
         assert trainer(tally := Tally(steps=4)).train().global_step == 4
     assert [w.category for w in warned].count(TallyWarning) == 1
     assert tally.summary()["steps"] == 4
+
+
+def test_a_callbacks_predictions_and_uploads_are_outside_the_step(virtual_time):
+    class Busy(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            fitted.predict(texts(2))
+
+        def on_save(self, *_, **__):
+            virtual_time.sleep(100)
+
+    trainer(alone := Tally(steps=6)).train()
+    fitted = trainer(Busy(), tally := Tally(steps=6), save_strategy="steps", save_steps=2)
+    fitted.model.lm_head.register_forward_hook(lambda *_: virtual_time.sleep(1))
+    fitted.train()
+    assert tally.summary()["step_time"] == 1
+    assert tally.summary()["flops_per_step"] == alone.summary()["flops_per_step"]
+
+
+def test_logging_by_epoch_has_the_metrics_in_each_epochs_entry():
+    (fitted := trainer(Tally(epochs=2), logging_strategy="epoch")).train()
+    assert [e["tally/samples"] for e in fitted.state.log_history if "loss" in e] == [20, 40]
+
+
+def test_packed_batches_give_a_warning_and_no_wrong_samples():
+    data = [{"input_ids": row["input_ids"][:4].tolist()} for row in texts(20)]
+    fitted = trainer(tally := Tally(steps=2), data=data)
+    fitted.data_collator = DataCollatorWithFlattening()
+    with pytest.warns(TallyWarning, match="packed into one row"):
+        fitted.train()
+    assert "samples" not in tally.summary()
+
+
+def test_a_stream_whose_short_batches_miss_the_samples_says_so():
+    fitted = trainer(
+        Tally(samples=160), data=Stream(), max_steps=99, per_device_train_batch_size=16
+    )
+    with pytest.warns(TallyWarning, match="ended at 100"):
+        fitted.train()
