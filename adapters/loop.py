@@ -122,7 +122,7 @@ class Loop(Generic[M]):
     def batches(self, data: Any) -> Batches:
         self._check_open()
         if self._is_evaluating(data):
-            return Batches(one_pass(data), length_of(data))
+            return Batches(one_pass(data), lambda: length_of(data))
         feed = self._feed
         self._leave_turn()
         self.adopt_thread()
@@ -162,13 +162,13 @@ class Loop(Generic[M]):
         return Round(number, lambda: self._batches(feed, number))
 
     def _batches(self, feed: Feed, round_: int | None) -> Batches:
-        pacer, length = self.pacer, None
+        pacer, turns, length = self.pacer, self._turns(feed, round_), None
         if pacer.budget is None:
-            length = length_of(feed.data)
-        elif pacer.finish is not None and not pacer.counting_samples:
+            return Batches(turns, lambda: length_of(feed.data))
+        if pacer.finish is not None and not pacer.counting_samples:
             end = pacer.batches_in(pacer.round_end(round_) if round_ else pacer.finish.step)
             length = None if end is None else max(end - pacer.batches, 0)
-        return Batches(self._turns(feed, round_), length)
+        return Batches(turns, lambda: length)
 
     def _is_over(self, round_: int | None) -> bool:
         """Asked anew each time, since the first step may show that the plan was off."""

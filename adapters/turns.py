@@ -10,9 +10,9 @@ from typing import Any
 class Batches:
     """An iterator that has a length where that is known, for a progress bar."""
 
-    def __init__(self, turns: Iterator[Any], length: int | None) -> None:
+    def __init__(self, turns: Iterator[Any], length: Callable[[], int | None]) -> None:
         self._turns = turns
-        self._length = length
+        self._length = length  # asked only on demand: some samplers shuffle to find theirs
 
     def __iter__(self) -> Iterator[Any]:
         return self._turns
@@ -21,9 +21,9 @@ class Batches:
         return next(self._turns)
 
     def __len__(self) -> int:
-        if self._length is None:
+        if (length := self._length()) is None:
             raise TypeError("the number of batches is not known up front")
-        return self._length
+        return length
 
     def __bool__(self) -> bool:
         return True

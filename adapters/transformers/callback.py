@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from tqdm.auto import tqdm
 from transformers import TrainerCallback
 
 from steptally.adapters.options import read_options
@@ -142,7 +143,8 @@ class Tally(UserSpans, TrainerCallback):
             self._guard.note(f"the Trainer stopped before it reached {self._options.budget}.")
         self._close(completed=True)
         if run is not None:
-            self._guard.call(MEASURING, run.meter.outputs.print_summary, run.ledger)
+            with tqdm.external_write_mode():  # the Trainer's bar is still open
+                self._guard.call(MEASURING, run.meter.outputs.print_summary, run.ledger)
 
     def _close(self, completed: bool) -> None:
         run, self._run = self._run, None

@@ -49,5 +49,5 @@ class Training:
 
     def notes(self) -> list[str]:
         if self._stepped and names.LOSS not in self._last:
-            return ["loss is absent: no step returned a single number as its loss."]
+            return ["loss is absent: no step returned a single number, or gave one to tally.log."]
         return []

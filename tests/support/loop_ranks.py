@@ -121,8 +121,7 @@ def in_teams():
 def averaging_after_updates():
     model = Plain()
     model.body.register_forward_hook(lag)
-    optimizer = PostLocalSGDOptimizer(sgd(model), PeriodicModelAverager(period=2))
-    optimizer.averager.period = 1
+    optimizer = PostLocalSGDOptimizer(sgd(model), PeriodicModelAverager(period=1))
     with Tally(model, optimizer, steps=20, **{**QUIET, "out": "slow averaged"}) as tally:
         train(tally, model, optimizer, tally.batches(loader(40)))
     return {}
