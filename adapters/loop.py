@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from steptally.adapters.meter import Meter
 from steptally.adapters.turns import Batches, Round
-from steptally.budget import Budget
+from steptally.budget import Budget, several_budgets
 from steptally.callbacks.feed import END, Feed, one_pass
 from steptally.callbacks.guard import MEASURING, Guard
 from steptally.callbacks.ledger import Ledger
@@ -139,9 +139,7 @@ class Loop(Generic[M]):
     def rounds(self, data: Any, budget: Budget) -> Iterator[Round]:
         self._check_open()
         if self.pacer.budget is not None:
-            raise ConfigError(
-                f"A run has one budget, but got {self.pacer.budget} and {budget}. Keep one."
-            )
+            raise several_budgets(self.pacer.budget, budget)
         if self._feed is not None:
             raise ConfigError(
                 f"{budget} counts from the start of a run, and this Tally has already handed out "

@@ -89,7 +89,7 @@ class Meter:
     def span(
         self, name: str, pause: bool, parent: str | None = None
     ) -> contextlib.AbstractContextManager[None]:
-        return self.recorder.pause(name) if pause else self.recorder.phase(name, parent)
+        return self.recorder.span(name, pause, parent)
 
     def close(self, completed: bool) -> None:
         try:

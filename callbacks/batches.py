@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from steptally.callbacks.options import BatchSizeFn
@@ -141,6 +142,13 @@ def _tokens(arrays: list[_Array]) -> int | None:
     if arrays and len(arrays[0].shape) == 2 and _holds_ids(arrays[0]):
         return math.prod(arrays[0].shape)
     return None
+
+
+def reader_for(
+    batch_size_fn: BatchSizeFn | None, expected: int | None
+) -> Callable[[Any], BatchSize]:
+    """The user's function, if there is one, or else a reader for a loader of this batch size."""
+    return BatchReader(expected) if batch_size_fn is None else partial(size_from, batch_size_fn)
 
 
 def size_from(batch_size_fn: BatchSizeFn, batch: Any) -> BatchSize:

@@ -45,7 +45,7 @@ class Feed:
         pacer: LoopPacer,
         guard: Guard,
         size_of: Callable[[Any], BatchSize],
-        ask: Callable[[str, Numbers], list[Numbers]] | None = None,
+        ask: Callable[[str, Numbers], list[Numbers]],
     ) -> None:
         if not (isinstance(data, Iterable) or hasattr(data, "__getitem__") or callable(data)):
             raise ConfigError(
@@ -135,7 +135,7 @@ class Feed:
     def _agree(self) -> EpochShape:
         """The ranks compare once, so that none can be left asking alone."""
         pacer, budget, own = self._pacer, self._pacer.budget, self._own
-        if self._ask is None or budget is None or pacer.replicas == 1:
+        if budget is None or pacer.replicas == 1:
             return own
         by_length = (
             budget.steps is None or pacer.has_short_steps or loaders.dealing_of(self._loader)

@@ -122,7 +122,8 @@ class EpochPacer(LoopPacer):
     def _finish_of(self, budget: Budget) -> Finish | None:
         shape = self.shape
         if shape.samples is None and shape.batches and shape.batch_size:
-            shape = replace(shape, samples=shape.batches * shape.batch_size)  # but not full steps
+            # Batches may be taken to be full, but an epoch's last step may not.
+            shape = replace(shape, samples=shape.batches * shape.batch_size)
         return budget.finish([shape])
 
     def _epoch(self) -> float | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from steptally.budget import Budget
+from steptally.budget import Budget, several_budgets
 from steptally.capture import check_window
 from steptally.checks import positive_number, whole_number
 from steptally.errors import ConfigError
@@ -83,9 +83,9 @@ class Options:
 
 def merge(many: Sequence[Options]) -> Options:
     """The options of several callbacks that share one run."""
-    budgets = [str(options.budget) for options in many if options.budget is not None]
+    budgets = [options.budget for options in many if options.budget is not None]
     if len(budgets) > 1:
-        raise ConfigError(f"A run has one budget, but got {' and '.join(budgets)}. Keep one.")
+        raise several_budgets(*budgets)
     merged: dict[str, Any] = {}
     for field in fields(Options):
         given = [v for options in many if (v := getattr(options, field.name)) != field.default]

@@ -77,9 +77,9 @@ class Pacer:
         return finish.step
 
     def rounds_done(self) -> int:
-        if self.finish is None:
+        if self.finish is None or self.budget is None or self.budget.rounds is None:
             return 0
-        rounds = range(1, ((self.budget and self.budget.rounds) or 0) + 1)
+        rounds = range(1, self.budget.rounds + 1)
         return bisect_right(rounds, self.position.steps, key=self.round_end)
 
     def _anchor(self) -> tuple[int, int]:
@@ -164,12 +164,21 @@ class Pacer:
         left = max(self.finish.step - at.steps, 0)
         return Standing(at.steps, epoch, at.steps / self.finish.step if left else 1.0, left)
 
+    def _batches_to(self, finish: Finish) -> int:
+        """From the start of the current epoch, if it went on for long enough."""
+        at = self.position
+        return (finish.step - at.steps + at.epoch_steps) * self.shape.accumulate
+
+    def ends_within(self, batches: int) -> bool:
+        """Whether the run is over once the current epoch has had this many batches."""
+        return self.finish is not None and self._batches_to(self.finish) <= batches
+
     def batches_in_epoch(self) -> int | None:
         """How many batches the current epoch will have had when it, or the run, ends."""
         at, shape = self.position, self.shape
         if self.finish is None:
             return shape.batches
-        to_finish = (self.finish.step - at.steps + at.epoch_steps) * shape.accumulate
+        to_finish = self._batches_to(self.finish)
         if shape.batches is None or at.batch >= shape.batches:  # the data outlasts its length
             return to_finish
         return min(shape.batches, to_finish)

@@ -156,14 +156,16 @@ class Recorder:
 
         `parent` is the phase that it lies under, where that runs in another thread or process.
         """
-        return self._span(str(name), False, None if parent is None else str(parent))
+        return self.span(name, False, parent)
 
     def pause(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Time that belongs to no step. In another thread the step goes on, so it is a phase."""
-        return self._span(str(name), True, None)
+        return self.span(name, True)
 
     @contextlib.contextmanager
-    def _span(self, name: str, pause: bool, parent: str | None) -> Iterator[None]:
+    def span(self, name: str, pause: bool, parent: str | None = None) -> Iterator[None]:
+        """A pause or a phase."""
+        name, parent = str(name), None if parent is None else str(parent)
         if not self.spans.in_training_thread:
             with self.spans.on_host(name, parent):
                 yield

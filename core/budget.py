@@ -71,6 +71,10 @@ def step_budget(
     return _steps_in(exact, batches, accumulate)
 
 
+def several_budgets(*given: object) -> ConfigError:
+    return ConfigError(f"A run has one budget, but got {' and '.join(map(str, given))}. Keep one.")
+
+
 def _steps_in(epochs: Fraction, batches: int, accumulate: int) -> int:
     return math.ceil(epochs * ceil_div(batches, accumulate))
 
@@ -112,7 +116,7 @@ class Budget:
         options = {"epochs": epochs, "steps": steps, "samples": samples}
         given = [f"{name}={value!r}" for name, value in options.items() if value is not None]
         if len(given) > 1:
-            raise ConfigError(f"A run has one budget, but got {' and '.join(given)}. Keep one.")
+            raise several_budgets(*given)
         if not given:
             return None
         return cls(

@@ -58,8 +58,9 @@ class Sizes:
             split = split and self._expected != self.devices
             self._split_shape = shapes[0] if split else None
             self._reader = BatchReader(self._expected, split)
-            self._processes = max(map(_shares_of, _spanning(batch)), default=1)
-            if _spanning(batch):
+            spanning = _spanning(batch)
+            self._processes = max(map(_shares_of, spanning), default=1)
+            if spanning:
                 self.set_shares(self._processes)
         size = self._reader(batch)
         if self._processes == 1:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from steptally.adapters.lightning import private
 from steptally.adapters.lightning.shell import Shell
 from steptally.adapters.options import read_options
-from steptally.budget import Budget
+from steptally.budget import Budget, several_budgets
 from steptally.callbacks.options import BatchSizeFn, Options, Out, Part, Sync
 from steptally.errors import ConfigError
 from steptally.loggers.choice import check_loggers
@@ -186,9 +186,7 @@ class EpochBudget(Shell):
         if any(x is not None for x in (rounds, steps_per_round, epochs_per_round, on_round_end)):
             in_rounds = Budget.of_rounds(rounds, steps_per_round, epochs_per_round)
             if budget is not None:
-                raise ConfigError(
-                    f"A run has one budget, but got {budget} and {in_rounds}. Keep one."
-                )
+                raise several_budgets(budget, in_rounds)
             budget = in_rounds
         if budget is None:
             raise ConfigError(

@@ -114,7 +114,7 @@ class Course:
         if shape.batches is None or shape.batches % shape.accumulate == 0:
             return
         whole = shape.batches - shape.batches % shape.accumulate
-        if data.ends_within(pacer, whole):
+        if pacer.ends_within(whole):
             return
         problem = (
             f"this strategy carries the last of an epoch's {shape.batches} batches into the next, "

@@ -17,7 +17,6 @@ from steptally.callbacks.loaders import (
     samples_per_epoch,
 )
 from steptally.callbacks.options import Options
-from steptally.callbacks.pacer import Pacer
 from steptally.errors import ConfigError
 from steptally.position import BatchSize, add_known
 
@@ -35,14 +34,6 @@ def accumulation(trainer: Trainer, options: Options) -> int:
     if not trainer.lightning_module.automatic_optimization:
         return options.accumulate or 1
     return trainer.accumulate_grad_batches
-
-
-def ends_within(pacer: Pacer, batches: int) -> bool:
-    """Whether the run is over once the current epoch has had this many batches."""
-    at, finish = pacer.position, pacer.finish
-    if finish is None:
-        return False
-    return (finish.step - at.steps + at.epoch_steps) * pacer.shape.accumulate <= batches
 
 
 def epoch_shapes(trainer: Trainer, options: Options, epoch: int) -> list[EpochShape]:

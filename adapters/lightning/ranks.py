@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from steptally.adapters.lightning import data, private
+from steptally.adapters.lightning import private
 from steptally.adapters.torch import distributed
 from steptally.budget import Budget, EpochShape, ceil_div
 from steptally.callbacks.guard import Guard
@@ -77,7 +77,7 @@ class CommonEpoch:
             return
         validations = {share.validates_after for share in self._shares} - {None}
         parting = min(filter(None, lengths | validations if len(validations) > 1 else lengths))
-        if not data.ends_within(pacer, parting):
+        if not pacer.ends_within(parting):
             raise ConfigError(
                 f"{pacer.budget} cannot be reached: the processes have from {min(lengths)} to "
                 f"{max(lengths)} batches in an epoch, so after {parting} they would be in "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,12 +15,14 @@ from steptally.adapters.patches import Patches
 from steptally.adapters.torch import distributed, wrappers
 from steptally.adapters.torch.meter import TorchMeter
 from steptally.adapters.torch.updates import Updates
+from steptally.budget import Budget
 from steptally.callbacks import loaders
-from steptally.callbacks.batches import SIZES, BatchReader, size_from
+from steptally.callbacks.batches import SIZES, reader_for
 from steptally.callbacks.feed import Feed
 from steptally.callbacks.guard import Guard
 from steptally.callbacks.loop_pacers import CarryingPacer, EpochPacer, LoopPacer
 from steptally.callbacks.options import Options
+from steptally.callbacks.peers import Numbers
 from steptally.errors import ConfigError
 from steptally.position import BatchSize, Position, SavedState
 
@@ -39,28 +40,29 @@ class TorchLoop(Loop[TorchMeter]):
         replicas: int | None,
         steps: int,
     ) -> None:
-        guard = Guard()
+        self.guard = Guard()
         self._model, self._optimizers, self._replicas = model, optimizers, replicas
+        self._accumulate = options.accumulate
         # The position behind the latest whole step.
         self._whole = Position(steps, samples=None, tokens=None) if steps else Position()
-        super().__init__(options, guard, EpochPacer(options.budget, 1, 1, steps))
-        self.pacer = self._make_pacer(None)
+        super().__init__(options, self.guard, self._make_pacer(options.budget, None))
         self._saved: SavedState | None = None
         self._outputs: JobOutputs | None = None
-        self._reader = BatchReader()
+        self._read_size = reader_for(options.batch_size_fn, None)
         self._patches = Patches()
         self._updates: Updates | None = None
 
-    def _make_pacer(self, data: Any) -> LoopPacer:
-        budget, at = self.pacer.budget, self._whole
+    def _make_pacer(self, budget: Budget | None, data: Any) -> LoopPacer:
+        at = self._whole
         replicas = (
             self._replicas
             or loaders.shares_of(data)
             or self.guard.call(_LAYOUT, distributed.data_parallel_size, self._model)
-            or distributed.peers(self.guard).size
+            or distributed.world_size()
         )
-        stated = self._options.accumulate
-        every, carries = wrappers.accumulation_of(self._model, self._optimizers, data, stated)
+        every, carries = wrappers.accumulation_of(
+            self._model, self._optimizers, data, self._accumulate
+        )
         pacer: LoopPacer = EpochPacer(budget, replicas, every, at.steps)
         if carries:
             pacer = CarryingPacer(budget, replicas, Accumulation(every), at.steps * every)
@@ -70,17 +72,19 @@ class TorchLoop(Loop[TorchMeter]):
     def _open_feed(self, data: Any) -> Feed:
         loader, guard = loaders.inside_bar(data), self.guard
         if self._feed is None:
-            self.pacer = self._make_pacer(loader)
-        self._reader = BatchReader(loaders.batch_size_of(loader))
-        team = guard.call(_LAYOUT, distributed.team_of, self._model) or ()
-        self._peers = self._peers or distributed.peers(guard)
-        ask = partial(self._peers.agree, among=team, enough=self._replicas)
+            self.pacer = self._make_pacer(self.pacer.budget, loader)
+        self._read_size = reader_for(self._options.batch_size_fn, loaders.batch_size_of(loader))
         layout = wrappers.layout_of(loader)
-        feed = Feed(data, layout, self._options, self.pacer, guard, self._size_of, ask)
+        feed = Feed(data, layout, self._options, self.pacer, guard, self._size_of, self._ask)
         feed.start()
         if self._updates is None:
             self._updates = Updates(len(self._optimizers), self._patches, guard, self._is_training)
         return feed
+
+    def _ask(self, topic: str, mine: Numbers) -> list[Numbers]:
+        team = self.guard.call(_LAYOUT, distributed.team_of, self._model) or ()
+        self._peers = self._peers or distributed.peers(self.guard)
+        return self._peers.agree(topic, mine, among=team, enough=self._replicas)
 
     def _is_training(self) -> bool:
         return not self._pauses
@@ -92,10 +96,7 @@ class TorchLoop(Loop[TorchMeter]):
     def _size_of(self, batch: Any) -> BatchSize:
         options, size = self._options, None
         if self._measuring or options.dataset_size or (options.budget and options.budget.samples):
-            if options.batch_size_fn is None:
-                size = self.guard.call(SIZES, self._reader, batch)
-            else:
-                size = self.guard.call(SIZES, size_from, options.batch_size_fn, batch)
+            size = self.guard.call(SIZES, self._read_size, batch)
         return size or BatchSize()
 
     def _open_outputs(self) -> JobOutputs:
@@ -144,7 +145,7 @@ class TorchLoop(Loop[TorchMeter]):
                 "this attempt has a new run id: a phase began it before its state was loaded."
             )
         self._saved, self._whole = saved, saved.position
-        self.pacer = self._make_pacer(None)
+        self.pacer = self._make_pacer(self.pacer.budget, None)
 
     def close(self, completed: bool) -> None:
         try:

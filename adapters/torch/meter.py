@@ -98,7 +98,7 @@ class TorchMeter(Meter):
         if undo := call("watching torch.compile", watch_compiler, self._compiled):
             patches.on_undo(undo)
         meeting = None
-        if distributed.peers(self._guard).size > 1:
+        if distributed.world_size() > 1:
             meeting = names.WAIT if distributed.steps_together(self._model) else names.BARRIER
         self._phases = Phases(
             recorder,

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from steptally.adapters.torch.probe import params_of
 from steptally.adapters.torch.wrappers import stepped_by
 
 
@@ -30,17 +31,13 @@ class Optimizers:
         """If it trains the model, it takes the place of those that had any of its parameters."""
         if not self._by_inner or new in self._strangers:
             return False
-        held = set(_ids(new))
+        held = set(map(id, params_of(new)))
         if held.isdisjoint(map(id, self._model.parameters())):
             self._strangers.add(new)
             return False
         if new not in self._replaced:  # or the two take turns
             for key, old in list(self._by_inner.items()):
-                if not held.isdisjoint(_ids(old)):
+                if not held.isdisjoint(map(id, params_of(old))):
                     self._replaced.add(stepped_by(self._by_inner.pop(key)))
         self._by_inner[id(stepped_by(new))] = new
         return True
-
-
-def _ids(optimizer: Optimizer) -> Iterator[int]:
-    return (id(param) for group in optimizer.param_groups for param in group["params"])

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from steptally.adapters.torch import private
 from steptally.adapters.torch.counting import Inventory, lazy_parameters
+from steptally.adapters.torch.distributed.private import is_dtensor
 from steptally.callbacks.device import process_peak_memory
 from steptally.counts import ParamCount, module_name, name_groups
 
@@ -48,7 +49,7 @@ class TorchProbe:
         return [
             (id(param), param.requires_grad or id(param) in thawed)
             for optimizer in self._optimizers()
-            for param in _params(optimizer)
+            for param in params_of(optimizer)
         ]
 
     def _thawed_ids(self) -> set[int]:
@@ -71,7 +72,7 @@ class TorchProbe:
 
     def watch_flags(self, optimizer: Optimizer) -> None:
         """Call before an update. A GAN's halves take turns being frozen, and both are trained."""
-        self._thawed[id(optimizer)] = {id(p) for p in _params(optimizer) if p.requires_grad}
+        self._thawed[id(optimizer)] = {id(p) for p in params_of(optimizer) if p.requires_grad}
 
     def read_rates(self, only: Optimizer | None = None) -> None:
         """Call before an update, since a scheduler has moved on by the end of the step."""
@@ -112,7 +113,7 @@ class TorchProbe:
     def fetch(self, scalar: Any) -> SupportsFloat | None:
         if not isinstance(scalar, torch.Tensor):
             return float(scalar) if hasattr(scalar, "__float__") else None
-        if scalar.numel() != 1 or _is_distributed(scalar):
+        if scalar.numel() != 1 or is_dtensor(scalar):
             return None
         if scalar.is_cpu:
             return float(scalar.item())
@@ -130,10 +131,10 @@ class TorchProbe:
 
 
 def gradient_norm(optimizer: Optimizer) -> torch.Tensor | None:
-    grads = [p.grad for p in _params(optimizer) if p.requires_grad and p.grad is not None]
+    grads = [p.grad for p in params_of(optimizer) if p.requires_grad and p.grad is not None]
     if not grads:
         return None
-    if any(_is_distributed(grad) for grad in grads):
+    if any(is_dtensor(grad) for grad in grads):
         raise NotImplementedError("the norm of sharded gradients needs a collective")
     dense = [(g.coalesce().values() if g.is_sparse else g).detach() for g in grads]
     # In half precision a norm would keep three digits, or overflow.
@@ -142,9 +143,5 @@ def gradient_norm(optimizer: Optimizer) -> torch.Tensor | None:
     return torch.nn.utils.get_total_norm([g for g in dense if g.element_size() >= 4] + norms)
 
 
-def _params(optimizer: Optimizer) -> list[torch.Tensor]:
+def params_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def _is_distributed(tensor: torch.Tensor) -> bool:
-    return hasattr(tensor, "placements")  # a DTensor, without the cost of importing its module

@@ -23,7 +23,7 @@ class UserSpans:
         raise NotImplementedError
 
     def _open_span(self, recorder: Recorder, name: str, pause: bool, parent: str | None) -> Span:
-        return recorder.pause(name) if pause else recorder.phase(name, parent)
+        return recorder.span(name, pause, parent)
 
     def phase(self, name: str, parent: str | None = None) -> Span:
         """Time a part of the step, as `time/<name>`. It lies over the standard phases.

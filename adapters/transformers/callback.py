@@ -108,7 +108,7 @@ class Tally(UserSpans, TrainerCallback):
             self._enforce(planned, planned.finish.step, state)
         if guard.may_measure() and FOLLOWING not in guard.failed:
             self._run = guard.call(MEASURING, Run, trainer, self._options, guard, planned)
-            self._ledger = self._run.ledger if self._run else None
+            self._ledger = self._run.meter.ledger if self._run else None
 
     def _enforce(self, planned: Pacer, steps: int, state: Any) -> None:
         if steps != state.max_steps:
@@ -144,7 +144,7 @@ class Tally(UserSpans, TrainerCallback):
         self._close(completed=True)
         if run is not None:
             with tqdm.external_write_mode():  # the Trainer's bar is still open
-                self._guard.call(MEASURING, run.meter.outputs.print_summary, run.ledger)
+                self._guard.call(MEASURING, run.meter.outputs.print_summary, run.meter.ledger)
 
     def _close(self, completed: bool) -> None:
         run, self._run = self._run, None

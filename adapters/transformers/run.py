@@ -15,9 +15,8 @@ from steptally.adapters.torch import distributed
 from steptally.adapters.torch.meter import TorchMeter
 from steptally.adapters.transformers import private, reporting
 from steptally.budget import Budget
-from steptally.callbacks.batches import SIZES, BatchReader, size_from
+from steptally.callbacks.batches import SIZES, reader_for
 from steptally.callbacks.guard import MEASURING, Guard
-from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.loaders import batch_size_of
 from steptally.callbacks.options import Options
 from steptally.callbacks.pacer import Pacer
@@ -38,11 +37,8 @@ class Run:
         self._patches = Patches()
         self._size = BatchSize()
         self._reported: tuple[dict[str, float], int] = ({}, 0)
-        self._read_size: Callable[[Any], BatchSize] = BatchReader(
-            batch_size_of(trainer.callback_handler.train_dataloader)
-        )
-        if options.batch_size_fn is not None:
-            self._read_size = partial(size_from, options.batch_size_fn)
+        loader = trainer.callback_handler.train_dataloader
+        self._read_size = reader_for(options.batch_size_fn, batch_size_of(loader))
         cadences = {"steps": state.logging_steps, "epoch": plan.shape.steps}
         every = options.log_every or cadences.get(trainer.args.logging_strategy.value)
         options = dataclasses.replace(options, log_every=every)
@@ -53,7 +49,6 @@ class Run:
         loggers = [self._keep_for_history, *reporting.loggers_of(trainer)]
         model, optimizers = trainer.model_wrapped, [trainer.optimizer]
         self.meter = TorchMeter(options, guard, outputs, model, optimizers, "transformers", loggers)
-        self.ledger: Ledger = self.meter.ledger
         self.is_open = True
         start = Start(at.steps, at.samples, at.tokens, plan.replicas, pauses_recur=True)
         self.meter.recorder.axis_from = 1

@@ -60,3 +60,16 @@ def run(data, **options):
     with Tally(model, optimizer, **{"out": False, "verbose": False, **options}) as tally:
         updates = train(tally, model, optimizer, tally.batches(data))
     return tally.summary(), updates, model
+
+
+def train_accelerated(tally, accelerator, model, optimizer, batches):
+    """Accelerate's usual loop. Returns whether each batch updated."""
+    updated = []
+    for batch in batches:
+        with accelerator.accumulate(model):
+            accelerator.backward(model(*batch))
+            optimizer.step()
+            optimizer.zero_grad()
+        assert tally.should_step == accelerator.sync_gradients
+        updated.append(accelerator.sync_gradients)
+    return updated

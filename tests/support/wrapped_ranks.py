@@ -1,5 +1,7 @@
 """Run on two ranks: Fabric, Accelerate and the Hugging Face Trainer."""
 
+import itertools
+
 import lightning
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
@@ -10,7 +12,7 @@ from steptally import EpochSampler
 from steptally.adapters import transformers
 from steptally.adapters.torch import Tally
 from support.loop_ranks import QUIET, SAMPLES, caught
-from support.loops import Plain, plain, train
+from support.loops import Plain, plain, train, train_accelerated
 from support.ranks import report
 from support.training import Stream, dataset, loader
 
@@ -34,17 +36,12 @@ def with_accelerate(data=None, start_step=0, budget=None, **config):
     bare, optimizer = plain()
     data = loader(21, sampler=EpochSampler(21)) if data is None else data
     model, optimizer, data = accelerator.prepare(bare, optimizer, data)
-    updates, budget = [0], budget or {"samples": SAMPLES}
+    budget = budget or {"samples": SAMPLES}
     with Tally(model, optimizer, start_step=start_step, **budget, **QUIET) as tally:
-        for batch in tally.batches(data):
-            with accelerator.accumulate(model):
-                accelerator.backward(model(*batch))
-                optimizer.step()
-                optimizer.zero_grad()
-            assert tally.should_step == accelerator.sync_gradients
-            updates[-1] += 1
-            updates += [0] * accelerator.sync_gradients
-    return {"summary": tally.summary(), "updates": updates[:-1], "seen": bare.seen}
+        updated = train_accelerated(tally, accelerator, model, optimizer, tally.batches(data))
+    ends = [0] + [number for number, ends_step in enumerate(updated, 1) if ends_step]
+    updates = [end - start for start, end in itertools.pairwise(ends)]
+    return {"summary": tally.summary(), "updates": updates, "seen": bare.seen}
 
 
 class WithLoss(Plain):

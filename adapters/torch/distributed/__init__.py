@@ -9,6 +9,6 @@ from steptally.adapters.torch.distributed.layout import (
     steps_together,
     team_of,
 )
-from steptally.adapters.torch.distributed.store import peers
+from steptally.adapters.torch.distributed.store import peers, world_size
 
-__all__ = ["data_parallel_size", "is_sharded", "peers", "steps_together", "team_of"]
+__all__ = ["data_parallel_size", "is_sharded", "peers", "steps_together", "team_of", "world_size"]

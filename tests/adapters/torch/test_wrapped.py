@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from steptally import ConfigError, EpochSampler
 from steptally.adapters.torch import Tally
-from support.loops import WEIGHTS, plain, run
+from support.loops import WEIGHTS, plain, run, train_accelerated
 from support.training import Stream, loader, same_weights
 
 QUIET = {"out": False, "verbose": False}
@@ -39,15 +39,9 @@ def with_fabric(data, precision=None, **options):
 def with_accelerate(accelerator, data, prepare_data=True, **options):
     """The loop is Accelerate's usual one. Returns also whether each batch updated."""
     model, optimizer = accelerator.prepare(*plain())
-    data, updated = accelerator.prepare(data) if prepare_data else data, []
+    data = accelerator.prepare(data) if prepare_data else data
     with Tally(model, optimizer, **options, **QUIET) as tally:
-        for batch in tally.batches(data):
-            with accelerator.accumulate(model):
-                accelerator.backward(model(*batch))
-                optimizer.step()
-                optimizer.zero_grad()
-            assert tally.should_step == accelerator.sync_gradients
-            updated.append(accelerator.sync_gradients)
+        updated = train_accelerated(tally, accelerator, model, optimizer, tally.batches(data))
     return tally.summary(), model, updated
 
 
