@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from torch.utils.data import DataLoader
 from steptally import ConfigError, TallyWarning
 from steptally.adapters import lightning
 from steptally.adapters.jax import Tally
+from steptally.analysis import load
 from support import training
 from support.flax_training import (
     BODY,
@@ -377,3 +380,19 @@ def test_the_gradient_norm_is_the_one_that_the_step_returns():
 def test_the_counts_are_there_before_the_first_step():
     with Tally(make_state()) as tally:
         assert (tally.summary()["steps"], tally.summary()["total_weights"]) == (0, BODY + HEAD)
+
+
+def test_timers_and_other_threads_phases_are_events_of_the_run():
+    state = make_state()
+    with Tally(state, steps=3, out="run") as tally, ThreadPoolExecutor(1, "uploader") as pool:
+        step = tally.wrap(jax.jit(train_step))
+        for batch in tally.batches(batches()):
+            tally.timer("update").start()
+            state, _ = step(state, batch)
+            tally.timer("update").stop()
+            pool.submit(tally.phase("upload")(lambda: None)).result()
+        seconds = tally.timer("update").elapsed()
+    run = load("run")
+    assert [event.thread for event in run.events("upload")] == ["uploader_0"] * 3
+    assert len(run.events("update")) == 3
+    assert seconds == pytest.approx(sum(event.time for event in run.events("update"))) != 0

@@ -194,3 +194,21 @@ def test_a_state_cannot_be_loaded_once_batches_are_drawn():
         tally.batches(loader())
         with pytest.raises(ConfigError, match="Load it before"):
             tally.load_state_dict(tally.state_dict())
+
+
+@pytest.mark.parametrize(("epochs", "steps"), [(1.5, 6), (0.5, 2)])
+def test_8_batches_by_two_for_a_fraction_of_epochs(epochs, steps):
+    assert run(sampled(16), epochs=epochs, accumulate=2)[1] == [2] * steps
+
+
+def test_a_budget_of_1000_steps_with_two_optimizers_is_1000_turns():
+    model, turns = plain()[0], 0
+    optimizers = [torch.optim.SGD(part.parameters()) for part in (model.body, model.head)]
+    with Tally(model, *optimizers, steps=1000, **QUIET) as tally:
+        for batch in tally.batches(loader()):
+            model(*batch).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            turns += 1
+    assert turns == tally.summary()["steps"] == 1000

@@ -242,3 +242,23 @@ def test_a_timer_can_be_read_while_it_runs(virtual_time):
             readings.append(tally.timer("interval").elapsed(reset=tally.step == 2))
         tally.timer("interval").stop()
     assert readings == [15, 30, 15]
+
+
+def test_batches_of_1_2_and_1_are_4_samples():
+    data = [(torch.arange(n), torch.ones(n, 4)) for n in (1, 2, 1)]
+    assert run(data)[0]["samples"] == 4
+
+
+def test_4_accumulated_batches_of_8_in_a_second_are_32_samples_a_second(virtual_time):
+    model, optimizer = plain()
+    model.register_forward_hook(lambda *_: virtual_time.sleep(0.25))
+    with Tally(model, optimizer, steps=3, accumulate=4, **QUIET) as tally:
+        train(tally, model, optimizer, tally.batches(loader(96, 8)))
+    assert tally.summary()["samples_per_second"] == 32
+
+
+@pytest.mark.parametrize(("accumulate", "every"), [(2, 50), (3, 2), (4, 1)])
+def test_any_accumulation_goes_with_any_log_interval(accumulate, every):
+    logged = Logged()
+    run(loader(), steps=2 * every, accumulate=accumulate, log_every=every, loggers=logged)
+    assert list(logged.series("samples")) == [every - 1, 2 * every - 1]

@@ -252,3 +252,13 @@ def test_a_stream_whose_short_batches_miss_the_samples_says_so():
     )
     with pytest.warns(TallyWarning, match="ended at 100"):
         fitted.train()
+
+
+@pytest.mark.parametrize(
+    ("n", "size", "epochs", "steps"), [(260, 16, 1, 9), (16, 2, 1.5, 6), (16, 2, 0.5, 2)]
+)
+def test_epochs_in_steps_of_two_batches_end_at_that_epoch(n, size, epochs, steps):
+    sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 2}
+    done = trainer(tally := Tally(epochs=epochs), data=texts(n), **sizes).train()
+    assert (done.global_step, tally.summary()["epoch"]) == (steps, epochs)
+    assert tally.summary()["samples"] == n * epochs
