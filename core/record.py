@@ -15,7 +15,7 @@ from typing import Any
 
 from steptally import __version__
 from steptally.counts import ParamCount
-from steptally.rows import Compilation, DevicePeak, End, Note, Row, Span, Start, Step
+from steptally.rows import Compilation, DevicePeak, End, Note, Row, Span, Stall, Start, Step
 
 FORMAT_VERSION = 1
 KINDS: dict[type, str] = {
@@ -25,6 +25,7 @@ KINDS: dict[type, str] = {
     ParamCount: "weights",
     Compilation: "compile",
     DevicePeak: "peak",
+    Stall: "stall",
     Note: "note",
     End: "end",
 }

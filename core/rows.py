@@ -26,6 +26,7 @@ class Start(NamedTuple):
     #: True where no schedule of validations is known, so pauses are expected at their rate so far
     pauses_recur: bool | None = None
     wall_time: float | None = None  #: the Unix time from which `start` and `end` count
+    parts: tuple[str, ...] | None = None  #: what is measured; None for everything
 
 
 class Step(NamedTuple):
@@ -56,6 +57,8 @@ class Step(NamedTuple):
     wait: float | None = None  #: the part of backward after this rank's gradients were computed
     barrier: float | None = None  #: the part of other in the framework's own collectives
     rest: float | None = None  #: outside the loop, from start to end, less the pauses
+    memory: int | None = None  #: bytes in use on the device; the process's on a CPU
+    host_memory: int | None = None  #: the process's bytes, where the device is no CPU
 
 
 class Span(NamedTuple):
@@ -91,6 +94,22 @@ class DevicePeak(NamedTuple):
     source: str | None = None  #: of a listed peak
 
 
+class Stall(NamedTuple):
+    """Trainable weights that did not train in a sample of steps.
+
+    A later row of the same cause replaces it, and withdraws it if it has no weights.
+    """
+
+    cause: Literal["no_gradient", "rounding"]
+    step: int  #: the last step that was sampled
+    steps: int  #: how many were
+    weights: int  #: the full size of the tensors
+    tensors: int
+    names: tuple[str, ...] = ()  #: of the tensors; only the first, if they are many
+    dtype: str | None = None  #: in which the updates round away
+    moved: float | None = None  #: the share of their sampled elements that changed
+
+
 class Note(NamedTuple):
     text: str
 
@@ -103,7 +122,7 @@ class End(NamedTuple):
     peak_memory: int | None = None
 
 
-Row = Start | Step | Span | ParamCount | Compilation | DevicePeak | Note | End
+Row = Start | Step | Span | ParamCount | Compilation | DevicePeak | Stall | Note | End
 
 
 class Report(NamedTuple):

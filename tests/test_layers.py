@@ -14,8 +14,10 @@ MAY_IMPORT = {
     "loggers": {"loggers"},
     "analysis": {"analysis", "callbacks"},
 }
-#: Each is imported by its own logger, once a run starts.
-LOGGING_LIBRARIES = {"loggers": {"mlflow", "tensorboard", "wandb"}}
+LIBRARIES = {
+    "loggers": {"mlflow", "tensorboard", "wandb"},  # each by its own logger, once a run starts
+    "analysis": {"msgspec", "numpy", "plotly"},
+}
 UPPER_LAYERS = {"callbacks", "loggers", "analysis", "adapters"}
 
 
@@ -35,19 +37,24 @@ def test_a_lower_layer_imports_no_framework_and_nothing_above_it(layer):
         if name[0] == "steptally":
             assert UPPER_LAYERS.intersection(name[1:2]) <= MAY_IMPORT[layer], (path, name)
         else:
-            allowed = sys.stdlib_module_names | LOGGING_LIBRARIES.get(layer, set())
+            allowed = sys.stdlib_module_names | LIBRARIES.get(layer, set())
             assert name[0] in allowed, (path, name)
 
 
 def test_importing_steptally_and_its_idle_entry_point_loads_no_framework():
     code = """
-import sys, steptally, steptally.callbacks.recorder, steptally.loggers, steptally.analysis.cli
+import sys, steptally, steptally.callbacks.recorder, steptally.loggers
 from steptally.adapters.autostart import lightning_callbacks
 assert lightning_callbacks() == []
 list(steptally.EpochSampler(4, rank=1, world_size=2))
 steptally.loggers.TensorBoard(), steptally.loggers.WandB(), steptally.loggers.MLflow()
 heavy = {"torch", "lightning", "pytorch_lightning", "jax", "numpy"}
-heavy |= {"tensorboard", "wandb", "mlflow"}
+heavy |= {"tensorboard", "wandb", "mlflow", "msgspec", "plotly"}
+print(sorted(heavy & sys.modules.keys()))
+import steptally.analysis.cli
 print(sorted(heavy & sys.modules.keys()))
 """
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).splitlines() == [
+        "[]",
+        "['msgspec', 'numpy']",
+    ]

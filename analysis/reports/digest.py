@@ -1,0 +1,81 @@
+"""All that a report knows of a run. Each form of the report is drawn from this alone."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from steptally import names
+from steptally.analysis.runs.columns import Column, Indices, Spans, Steps
+from steptally.analysis.runs.rows import Header
+from steptally.callbacks.findings.finding import Finding
+from steptally.counts import ParamCount
+
+#: "open" has no end row: it was killed, or is still running.
+State = Literal["finished", "failed", "open"]
+
+
+@dataclass(frozen=True)
+class Process:
+    """One attempt of one rank, less the steps that a later attempt took again."""
+
+    header: Header
+    origin: float  #: the Unix time from which its `start` and `end` count
+    length: float  #: seconds from `origin` to its last row
+    steps: Steps
+    spans: Spans
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int
+    processes: tuple[Process, ...]  #: by attempt
+    #: What `summary()` gave on this rank, over all its attempts.
+    summary: Mapping[str, Any]
+
+    def ordinary_steps(self) -> Indices:
+        """The numbers of the steps that belong in averages."""
+        return np.concatenate([p.steps.step[p.steps.ordinary] for p in self.processes])
+
+    def times(self, phase: str | None = None) -> Column:
+        """The seconds of each of those steps, or of one phase in them."""
+        every = [p.steps for p in self.processes]
+        return np.concatenate(
+            [(s.time if phase is None else s.phase(phase))[s.ordinary] for s in every]
+        )
+
+
+@dataclass(frozen=True)
+class Digest:
+    path: Path  #: the run's folder, or the folder that holds its attempts
+    state: State
+    ranks: tuple[Rank, ...]  #: by number; never empty
+    #: The first rank that took a step. Where one rank must stand for the run, it is this one.
+    lead: Rank
+    #: The lead's summary, with throughput summed over the ranks, and every note.
+    summary: Mapping[str, Any]
+    findings: tuple[Finding, ...]  #: the costliest first
+    count: ParamCount | None
+    #: Framework, versions, device, precision, batch size and so on, as far as they are known.
+    setup: Mapping[str, Any]
+    #: The lead's wall time by what it went to, the largest first. The parts add up to it.
+    wall_time: Mapping[str, float]
+
+    @property
+    def standard_phases(self) -> tuple[str, ...]:
+        """Those that add up to the step time, in their order."""
+        found = {name for r in self.ranks for p in r.processes for name in p.steps.phases}
+        return tuple(name for name in names.PHASES if name in found)
+
+    @property
+    def user_phases(self) -> tuple[str, ...]:
+        """Those that lie over the standard ones, the longest first."""
+        totals: dict[str, float] = {}
+        for process in (process for rank in self.ranks for process in rank.processes):
+            for name, sparse in process.steps.user_phases.items():
+                totals[name] = totals.get(name, 0.0) + float(sparse.seconds.sum())
+        return tuple(sorted(totals, key=lambda name: -totals[name]))

@@ -1,0 +1,92 @@
+"""One file's steps and spans as arrays, which hold a million of them in little memory.
+
+`start` and `end` count from the start of the attempt, as in the rows. NaN stands for unknown.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Column = NDArray[np.float64]
+Indices = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+
+class Sparse(NamedTuple):
+    """Seconds that only some steps have."""
+
+    rows: Indices
+    seconds: Column
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Element i of each column belongs to one step. They are in order."""
+
+    step: Indices
+    start: Column
+    end: Column
+    time: Column
+    samples: Column
+    tokens: Column
+    loss: Column  #: NaN also for a loss that is NaN; the infinities stay
+    flops: Column  #: over all dtypes
+    wait: Column
+    barrier: Column
+    memory: Column
+    #: The standard phases that any step has, in their order. 0 in a step that has only others.
+    phases: Mapping[str, Column]
+    #: Under the names that they have in `time/<phase>`.
+    user_phases: Mapping[str, Sparse]
+    #: The rows that have each flag.
+    flags: Mapping[str, Indices]
+
+    def __len__(self) -> int:
+        return len(self.step)
+
+    @cached_property
+    def ordinary(self) -> Mask:
+        """The steps that belong in averages: timed, and with no flag."""
+        ordinary = ~np.isnan(self.time)
+        for rows in self.flags.values():
+            ordinary[rows] = False
+        return ordinary
+
+    def phase(self, name: str) -> Column:
+        """Each step's seconds in a standard phase or one of the user's; 0 where it did not run."""
+        if name in self.phases:
+            return self.phases[name]
+        seconds = np.zeros(len(self))
+        if (sparse := self.user_phases.get(name)) is not None:
+            seconds[sparse.rows] = sparse.seconds
+        return seconds
+
+
+class Label(NamedTuple):
+    """What many spans have in common."""
+
+    name: str
+    parent: str | None
+    thread: str | None
+    kind: Literal["phase", "pause", "timer"]
+    resting: bool
+
+
+@dataclass(frozen=True)
+class Spans:
+    """In the order of the file, which is roughly that of their ends."""
+
+    labels: tuple[Label, ...]
+    label: Indices  #: into `labels`
+    start: Column
+    end: Column
+    time: Column  #: less the pauses inside it
+
+    def __len__(self) -> int:
+        return len(self.label)
