@@ -42,7 +42,7 @@ def wheel(source):
 def test_the_wheel_has_every_source_file_under_one_import_name(wheel):
     expected = {"steptally/py.typed"}
     for folder, prefix in FOLDERS.items():
-        paths = (ROOT / folder).rglob("*.py")
+        paths = [p for p in (ROOT / folder).rglob("*") if p.suffix in (".py", ".js", ".css")]
         expected |= {f"steptally/{prefix}{p.relative_to(ROOT / folder).as_posix()}" for p in paths}
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected

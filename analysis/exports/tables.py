@@ -1,0 +1,95 @@
+"""The rows of the CSV files. docs/exports.md describes the columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from steptally.analysis.exports.cells import cell, file_name
+from steptally.analysis.exports.flags import flags_by_row
+from steptally.analysis.exports.numbers import chunks, spelled
+from steptally.analysis.reports.digest import Digest, Process
+from steptally.analysis.runs.columns import Column, Indices, Label, Steps
+
+HEADER = "name,kind,parent,rank,attempt,host,process,thread,step,start,end,seconds,flags\r\n"
+
+
+def rows_by_file(digest: Digest) -> Iterator[tuple[str, str]]:
+    """A file's name, and some more of its lines. Each process comes whole before the next."""
+    yield file_name("step", cell("step")), ""  # also for a run that took none
+    for process in (process for rank in digest.ranks for process in rank.processes):
+        header = process.header
+        place = f"{header.rank},{header.attempt},{cell(header.host)},{header.process}"
+        flags = {row: cell(text) for row, text in flags_by_row(process.steps).items()}
+        yield from _of_steps(process, f"{place},{cell(header.thread)}", flags)
+        yield from _of_spans(process, place, flags)
+
+
+def _of_steps(process: Process, place: str, flags: dict[int, str]) -> Iterator[tuple[str, str]]:
+    steps = process.steps
+    columns = [("step", "step", None, steps.time)]
+    columns += [(name, "standard", "step", seconds) for name, seconds in steps.phases.items()]
+    for part in chunks(len(steps)):
+        starts, ends = _unix(process, steps.start[part]), _unix(process, steps.end[part])
+        whens = list(map(",".join, zip(spelled(steps.step[part]), starts, ends, strict=True)))
+        marks = [flags.get(row, "") for row in range(part.start, part.stop)]
+        for name, kind, parent, seconds in columns:
+            what = f"{cell(name)},{kind},{cell(parent)},{place}"
+            rows = zip(whens, spelled(seconds[part]), marks, strict=True)
+            lines = [f"{what},{when},{time},{mark}\r\n" for when, time, mark in rows]
+            yield file_name(kind, cell(name)), "".join(lines)
+
+
+def _of_spans(process: Process, place: str, flags: dict[int, str]) -> Iterator[tuple[str, str]]:
+    spans, steps = process.spans, process.steps
+    if not len(spans):
+        return
+    files = [file_name(label.kind, cell(label.name)) for label in spans.labels]
+    whats = [_what(label, place) for label in spans.labels]
+    names, file_of_label = np.unique(files, return_inverse=True)
+    file_of = file_of_label.astype(np.int32)[spans.label]
+    order = np.lexsort((spans.start, file_of))
+    resting = np.array([label.resting for label in spans.labels])
+    timed = np.flatnonzero(np.isfinite(steps.start) & np.isfinite(steps.end))
+    timed = timed[np.argsort(steps.start[timed], kind="stable")]
+    bounds = steps.start[timed], steps.end[timed]
+    groups = np.split(order, np.cumsum(np.bincount(file_of, minlength=len(names)))[:-1])
+    for name, group in zip(names.tolist(), groups, strict=True):
+        for rows in (group[part] for part in chunks(len(group))):
+            label, start, end = spans.label[rows], spans.start[rows], spans.end[rows]
+            holders = np.where(resting[label], -1, _holders(timed, *bounds, start, end))
+            fields = zip(
+                [whats[index] for index in label.tolist()],
+                _numbers(steps, holders),
+                _unix(process, start),
+                _unix(process, end),
+                spelled(spans.time[rows]),
+                [flags.get(row, "") + "\r\n" for row in holders.tolist()],
+                strict=True,
+            )
+            yield name, "".join(map(",".join, fields))
+
+
+def _what(label: Label, place: str) -> str:
+    return f"{cell(label.name)},{label.kind},{cell(label.parent)},{place},{cell(label.thread)}"
+
+
+def _holders(rows: Indices, opens: Column, closes: Column, start: Column, end: Column) -> Indices:
+    """The row of the step that holds the whole of each span, or -1."""
+    if not len(rows):
+        return np.full(len(start), -1)
+    at = np.searchsorted(opens, start, side="right") - 1
+    return np.where((at >= 0) & (end <= closes[at]), rows[at], -1)
+
+
+def _numbers(steps: Steps, rows: Indices) -> list[str]:
+    if not len(steps):
+        return [""] * len(rows)
+    pairs = zip(spelled(steps.step[rows]), rows.tolist(), strict=True)
+    return [number if row >= 0 else "" for number, row in pairs]
+
+
+def _unix(process: Process, seconds: Column) -> list[str]:
+    with np.errstate(over="ignore"):
+        return spelled(np.round(process.origin + seconds, 6))

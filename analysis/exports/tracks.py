@@ -1,0 +1,32 @@
+"""Spreads intervals over tracks so that those on one track nest, as a trace's slices must."""
+
+from __future__ import annotations
+
+import heapq
+
+#: Beyond these, a track takes a slice only once it is empty, which keeps the search short.
+_NESTING_TRACKS = 8
+#: Perfetto drops what lies deeper than 255 on a track.
+_DEEPEST = 200
+
+
+class Tracks:
+    """Give it intervals by their start, and of two with the same start the longer first."""
+
+    def __init__(self) -> None:
+        self._open_ends: list[list[int]] = [[] for _ in range(_NESTING_TRACKS)]
+        self._spare: list[tuple[int, int]] = []  #: a heap of each one's end and number
+
+    def place(self, start: int, end: int) -> int:
+        """The number of a track on which this lies inside or after all that came before."""
+        for number, ends in enumerate(self._open_ends):
+            while ends and ends[-1] <= start:
+                ends.pop()
+            if not ends or (end <= ends[-1] and len(ends) < _DEEPEST):
+                ends.append(end)
+                return number
+        number = _NESTING_TRACKS + len(self._spare)
+        if self._spare and self._spare[0][0] <= start:
+            number = heapq.heappop(self._spare)[1]
+        heapq.heappush(self._spare, (end, number))
+        return number

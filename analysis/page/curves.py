@@ -1,0 +1,140 @@
+"""Step time, loss and memory over the steps."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from steptally.analysis.page import palette
+from steptally.analysis.page.markup import Section, caption, omission, plot
+from steptally.analysis.page.thinning import Points, bucket_width, outline
+from steptally.analysis.page.units import counted, duration
+from steptally.analysis.reports.digest import Digest, Rank
+from steptally.analysis.runs.columns import Column, Steps
+
+_BUCKETS = 4000
+_MARKERS = 300
+
+
+def _points(ranks: Iterable[Rank], column: Callable[[Steps], Column]) -> list[Points]:
+    parts = []
+    for rank in ranks:
+        for process in rank.processes:
+            values = column(process.steps)
+            if (known := np.isfinite(values)).any():
+                number = np.full(known.sum(), rank.number)
+                parts.append(Points(process.steps.step[known], values[known], number))
+    return parts
+
+
+class Curves:
+    """They share one axis of steps, and its buckets."""
+
+    def __init__(self, digest: Digest) -> None:
+        self._digest = digest
+        every = [p.steps.step for rank in digest.ranks for p in rank.processes if len(p.steps)]
+        self._first = min((int(steps.min()) for steps in every), default=0)
+        self._last = max((int(steps.max()) for steps in every), default=0)
+        self._width = bucket_width(self._first, self._last, _BUCKETS)
+        self._others = [rank for rank in digest.ranks if rank is not digest.lead]
+
+    def step_time(self) -> Section | None:
+        lead, others = self._both(lambda steps: np.where(steps.ordinary, steps.time, np.nan))
+        flagged, flags_thinned = self._flagged()
+        if not (len(lead.step) or len(others.step) or flagged):
+            return None
+        slowest = None
+        if len(steps := np.concatenate([lead.step, others.step])):
+            times = np.concatenate([lead.value, others.value])
+            at = int(times.argmax())
+            rank = np.concatenate([lead.rank, others.rank])[at]
+            slowest = f"The slowest ordinary step is step {steps[at]:,}"
+            slowest += f" on rank {rank}" * bool(self._others) + f", at {duration(times[at])}."
+        marked = "Flagged steps stay out of averages, and a triangle is one above the scale."
+        body = [
+            caption(slowest, marked if flagged else None, "Drag to zoom."),
+            plot("steps"),
+            omission(self._thinned("fastest and the slowest"), flags_thinned),
+        ]
+        data = self._data(lead, others, "step time", "slowest") | {"flagged": flagged}
+        return Section("steps", "Step time", body, data)
+
+    def loss(self) -> Section | None:
+        rank = self._digest.lead
+        line = outline(_points([rank], lambda s: s.loss), self._first, self._width, lows=True)
+        if not len(line.step):
+            return None
+        lacking = np.concatenate([p.steps.step[~np.isfinite(p.steps.loss)] for p in rank.processes])
+        gaps = None
+        if len(lacking):
+            gaps = (
+                f"Not drawn: {counted(len(lacking), 'step')} with a loss that is NaN, infinite or "
+                f"unknown, the first being step {lacking[0]:,}."
+            )
+        body = [plot("loss"), omission(gaps, self._thinned("lowest and the highest"))]
+        data = self._data(line, line.at(line.step[:0]), "loss", "highest")
+        return Section("loss", "Loss", body, data, wide=False)
+
+    def memory(self) -> Section | None:
+        lead, others = self._both(lambda steps: steps.memory)
+        if not (len(lead.step) or len(others.step)):
+            return None
+        body = [
+            plot("memory"),
+            caption("In use on the device, or by the process on a CPU, where a step has a sample."),
+            omission(self._thinned("lowest and the highest")),
+        ]
+        data = self._data(lead, others, "memory", "highest")
+        return Section("memory", "Memory", body, data, wide=False)
+
+    def _both(self, column: Callable[[Steps], Column]) -> tuple[Points, Points]:
+        return (
+            outline(_points([self._digest.lead], column), self._first, self._width, lows=True),
+            outline(_points(self._others, column), self._first, self._width, lows=False),
+        )
+
+    def _data(self, lead: Points, others: Points, alone: str, most: str) -> dict[str, Any]:
+        name = f"rank {self._digest.lead.number}" if self._others else alone
+        rest = f"{most} of the other {counted(len(self._others), 'rank')}"
+        if len(self._others) == 1:
+            rest = f"rank {self._others[0].number}"
+        return {
+            "range": [self._first, self._last],
+            "ranked": bool(self._others),
+            "lines": [
+                {"name": label, "colour": colour, **points._asdict()}
+                for label, colour, points in (
+                    (rest, palette.OTHER_RANKS, others),
+                    (name, palette.STEP, lead),
+                )
+                if len(points.step)
+            ],
+        }
+
+    def _thinned(self, extremes: str) -> str | None:
+        if self._width == 1:
+            return None
+        return f"Thinned to the {extremes} of every {self._width:,} steps, at their true values."
+
+    def _flagged(self) -> tuple[list[dict[str, Any]], str | None]:
+        parts: defaultdict[str, list[Points]] = defaultdict(list)
+        for rank in self._digest.ranks:
+            for steps in (process.steps for process in rank.processes):
+                for flag, rows in steps.flags.items():
+                    if len(rows := rows[np.isfinite(steps.time[rows])]):
+                        number = np.full(len(rows), rank.number)
+                        points = Points(steps.step[rows], steps.time[rows], number)
+                        parts[flag if flag in palette.FLAGS else "flagged"].append(points)
+        marks, thinned = [], None
+        for flag, every in parts.items():
+            points = outline(every, self._first, 1, lows=False)
+            if len(points.step) > _MARKERS:
+                width = bucket_width(self._first, self._last, _MARKERS)
+                points = outline([points], self._first, width, lows=False)
+                thinned = f"Of the flagged steps, the slowest in every {width:,} steps is marked."
+            colour = palette.FLAGS.get(flag, palette.FLAGGED)
+            marks.append({"name": flag, "colour": colour, **points._asdict()})
+        return marks, thinned

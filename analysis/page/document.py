@@ -1,0 +1,116 @@
+"""Puts the page together, with all that it needs inside it."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import re
+from collections.abc import Iterator
+from importlib import resources
+
+import numpy as np
+
+from steptally import __version__
+from steptally.analysis.page import overview, tables
+from steptally.analysis.page.curves import Curves
+from steptally.analysis.page.histograms import histograms
+from steptally.analysis.page.markup import Html, Section, tag
+from steptally.analysis.page.palette import Palette
+from steptally.analysis.page.payload import payload
+from steptally.analysis.page.ranks import Comparison
+from steptally.analysis.page.stacks import stacks
+from steptally.analysis.page.timeline import timeline
+from steptally.analysis.reports.digest import Digest
+
+_SCRIPTS = ("plots.js", "charts.js", "timeline.js", "main.js")
+
+
+def page(digest: Digest) -> Iterator[str]:
+    """The file, piece by piece. It is ASCII, so a stream in any encoding can take it."""
+    with np.errstate(all="ignore"):  # a record may hold an infinite time, which is left undrawn
+        sections = _sections(digest)
+    data = {section.key: section.data for section in sections if section.data is not None}
+    scripts = [_plotly(), "\n".join(map(_asset, _SCRIPTS))] if data else []
+    yield (
+        '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
+        f'<meta http-equiv="Content-Security-Policy" content="{_policy(scripts)}">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        '<link rel="icon" href="data:,">\n'
+        f"{tag('title', f'{overview.run_name(digest)} - steptally').source}\n"
+        f"<style>\n{_asset('page.css')}</style>\n</head>\n<body>\n"
+    )
+    yield _body(digest, sections).source
+    if data:
+        yield f'\n<script type="application/json" id="data">{payload(data)}</script>'
+    for script in scripts:
+        yield f"\n<script>{script}</script>"
+    yield "\n</body>\n</html>\n"
+
+
+def _sections(digest: Digest) -> list[Section]:
+    user_phases = digest.user_phases
+    colours = Palette(user_phases)
+    curves, comparison = Curves(digest), Comparison(digest, colours)
+    featured = comparison.featured()
+    sections = [
+        curves.step_time(),
+        stacks(digest, featured, user_phases, colours),
+        timeline(digest, featured, colours),
+        histograms(digest, user_phases, colours),
+        comparison.section(),
+        tables.parameters(digest),
+        tables.flops(digest),
+        tables.wall_time(digest, colours),
+        curves.memory(),
+        curves.loss(),
+        tables.setup(digest),
+        tables.notes(digest),
+    ]
+    return [section for section in sections if section is not None]
+
+
+def _body(digest: Digest, sections: list[Section]) -> Html:
+    cards = (
+        tag("section", tag("h2", s.title), *s.body, id=s.key, kind="wide" if s.wide else "half")
+        for s in sections
+    )
+    return tag(
+        "main",
+        overview.heading(digest),
+        overview.findings(digest),
+        overview.headline(digest),
+        tag("nav", *(tag("a", section.title, href=f"#{section.key}") for section in sections)),
+        tag("noscript", "The charts need JavaScript."),
+        tag("div", *cards, kind="cards"),
+        tag("footer", f"steptally {__version__}"),
+    )
+
+
+def _policy(scripts: list[str]) -> str:
+    """Nothing may be fetched, and only these very scripts may run. plotly adds its own styles."""
+    digests = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
+    allowed = " ".join(f"'sha256-{digest}'" for digest in digests) or "'none'"
+    return (
+        f"default-src 'none'; script-src {allowed}; style-src 'unsafe-inline'; img-src data:; "
+        "base-uri 'none'; form-action 'none'"
+    )
+
+
+def _asset(name: str) -> str:
+    return _in_ascii((resources.files("steptally.analysis.page") / name).read_text("utf-8"))
+
+
+def _plotly() -> str:
+    from plotly.offline import get_plotlyjs
+
+    return _in_ascii(get_plotlyjs())
+
+
+def _in_ascii(script: str) -> str:
+    """JavaScript reads the escapes alike in strings, patterns and names."""
+
+    def escape(found: re.Match[str]) -> str:
+        units = found[0].encode("utf-16-be").hex(" ", 2)
+        return "".join(f"\\u{unit}" for unit in units.split())
+
+    return re.sub(r"[^\x00-\x7f]+", escape, script)

@@ -1,0 +1,84 @@
+"""HTML in which a plain string is always text, and only what `tag` made is markup."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from steptally.text import printable
+
+_LONGEST_NAME = 80
+
+
+@dataclass(frozen=True)
+class Html:
+    source: str
+
+
+Content = Html | str | None
+
+
+@dataclass(frozen=True)
+class Section:
+    key: str  #: its anchor, and the name of the script's function that draws it
+    title: str
+    body: Sequence[Content]
+    data: Mapping[str, Any] | None = None
+    wide: bool = True
+
+
+def tag(name: str, *content: Content, **attributes: str) -> Html:
+    """`kind` stands for `class`, and an underscore for a dash."""
+    pairs = "".join(
+        f' {"class" if key == "kind" else key.replace("_", "-")}="{_escaped(value)}"'
+        for key, value in attributes.items()
+    )
+    inner = "".join(c.source if isinstance(c, Html) else _escaped(c) for c in content if c)
+    return Html(f"<{name}{pairs}>{inner}</{name}>")
+
+
+def _escaped(text: str) -> str:
+    return html.escape(printable(text)).encode("ascii", "xmlcharrefreplace").decode()
+
+
+def clipped(text: str, longest: int = _LONGEST_NAME) -> str:
+    """Printable and of bounded length. The end stays, since long names tend to differ there."""
+    if len(text) > 2 * longest:
+        text = text[:longest] + text[-longest:]
+    text = printable(text)
+    if len(text) <= longest:
+        return text
+    return f"{text[: longest - longest // 4 - 1]}…{text[-(longest // 4) :]}"
+
+
+def caption(*sentences: str | None) -> Html | None:
+    text = " ".join(filter(None, sentences))
+    return tag("p", text, kind="caption") if text else None
+
+
+def omission(*sentences: str | None) -> Html | None:
+    """Says what was thinned or left out."""
+    text = " ".join(filter(None, sentences))
+    return tag("p", text, kind="omission") if text else None
+
+
+def plot(key: str) -> Html:
+    return tag("div", id=f"plot-{key}", kind="plot")
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[Content]], kind: str = "figures") -> Html:
+    head = tag("thead", tag("tr", *(tag("th", text) for text in heads))) if heads else None
+    body = tag("tbody", *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
+    return tag("div", tag("table", head, body, kind=kind), kind="scrolls")
+
+
+def bar(*parts: tuple[float, str]) -> Html:
+    """Each part has its share of the full width, and its colour."""
+    styles = (f"width:{min(share, 1):.2%};background:{fill}" for share, fill in parts if share > 0)
+    return tag("div", *(tag("i", style=style) for style in styles), kind="bar")
+
+
+def swatch(colour: str, name: str) -> Html:
+    return tag("span", tag("i", kind="swatch", style=f"background:{colour}"), name)

@@ -1,0 +1,115 @@
+"""The top of the page: which run it is, what is wrong with it, and its headline numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from steptally import names
+from steptally.analysis.page.markup import Html, clipped, omission, tag
+from steptally.analysis.page.units import counted, duration, memory, share
+from steptally.analysis.reports.digest import Digest
+from steptally.callbacks.findings.finding import Finding
+from steptally.flops import TERA
+from steptally.text import figure, flop
+
+_FINDINGS = 30
+_LONGEST_TEXT = 1500
+_STATES = {"finished": "finished", "failed": "failed", "open": "running or killed"}
+
+
+def run_name(digest: Digest) -> str:
+    """Not the whole path: pages get passed around."""
+    return clipped(digest.path.absolute().name)
+
+
+def heading(digest: Digest) -> Html:
+    attempts = len({p.header.attempt for rank in digest.ranks for p in rank.processes})
+    facts = [
+        counted(digest.summary.get("steps", 0), "step"),
+        counted(len(digest.ranks), "rank") if len(digest.ranks) > 1 else None,
+        counted(attempts, "attempt") if attempts > 1 else None,
+        duration(sum(digest.wall_time.values())) if digest.wall_time else None,
+    ]
+    return tag(
+        "header",
+        tag("p", "steptally report", kind="brand"),
+        tag("h1", run_name(digest)),
+        tag("span", _STATES[digest.state], kind=f"state {digest.state}"),
+        tag("p", " · ".join(filter(None, facts)), kind="facts"),
+    )
+
+
+def findings(digest: Digest) -> Html:
+    cards = [_card(finding) for finding in digest.findings[:_FINDINGS]]
+    if not cards:
+        timed = names.STEP_TIME in digest.summary
+        text = (
+            "No findings." if timed else "No findings, and no ordinary step with a time to judge."
+        )
+        cards = [tag("p", text, kind="quiet")]
+    more = len(digest.findings) - _FINDINGS
+    rest = omission(f"Not shown: {counted(more, 'smaller finding')}." * (more > 0))
+    return tag("section", *cards, rest, id="findings", aria_label="Findings")
+
+
+def _card(finding: Finding) -> Html:
+    title, evidence, stake, advice = (
+        clipped(text, _LONGEST_TEXT)
+        for text in (finding.title, finding.evidence, finding.stake, finding.advice)
+    )
+    seconds = None if finding.seconds is None else tag("b", duration(finding.seconds))
+    return tag(
+        "article",
+        tag(
+            "div",
+            tag("h2", title),
+            tag("p", evidence),
+            tag("p", tag("b", "What to change: "), advice),
+        ),
+        tag("aside", tag("small", "At stake"), seconds, tag("p", stake)),
+        kind="finding",
+        data_kind=finding.kind,
+    )
+
+
+def headline(digest: Digest) -> Html | None:
+    tiles = [
+        tag("div", tag("dt", label), tag("dd", tag("b", value), tag("small", remark)))
+        for label, value, remark in _figures(digest)
+    ]
+    return tag("dl", *tiles, id="headline") if tiles else None
+
+
+def _figures(digest: Digest) -> Iterator[tuple[str, str, str]]:
+    known = digest.summary
+    if names.STEP_TIME in known:
+        yield "Step time", duration(known[names.STEP_TIME]), "mean"
+    for total, rate in (
+        (names.SAMPLES, names.SAMPLES_PER_SECOND),
+        (names.TOKENS, names.TOKENS_PER_SECOND),
+    ):
+        if rate in known:
+            remark = f"{known[total]:,} in all" if total in known else ""
+            yield f"{total.capitalize()} per second", figure(known[rate]), remark
+    if names.GOODPUT in known:
+        yield "Goodput", share(known[names.GOODPUT]), "of the wall time"
+    rate = f"{flop(known[names.TFLOPS] * TERA)}/s" if names.TFLOPS in known else ""
+    if names.MFU in known:
+        yield "MFU", share(known[names.MFU]), rate
+        if known.get(names.HFU, known[names.MFU]) != known[names.MFU]:
+            yield "HFU", share(known[names.HFU]), "with recomputation"
+    elif rate:
+        yield "Work", rate, "per device"
+    if names.TOTAL_WEIGHTS in known:
+        yield "Trainable", f"{known[names.TOTAL_WEIGHTS]:,}", "parameters"
+    if names.PEAK_MEMORY in known:
+        yield "Peak memory", memory(known[names.PEAK_MEMORY]), ""
+    if names.LOSS in known:
+        yield "Loss", f"{known[names.LOSS]:.4g}", "in the last step"
+    epoch = f"{round(known[names.EPOCH], 3):g}" if names.EPOCH in known else ""
+    if names.PROGRESS in known:
+        yield "Progress", share(known[names.PROGRESS]), epoch and f"at epoch {epoch}"
+    elif epoch:
+        yield "Epoch", epoch, ""
+    if digest.state == "open" and names.ETA in known:
+        yield "Time left", duration(known[names.ETA]), "at its last step"

@@ -1,0 +1,53 @@
+"""One colour for each name, in every chart."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from steptally import names
+from steptally.analysis.reports.totals import ORDINARY_STEPS
+
+STEP = "#3d5a80"
+OTHER_RANKS = "#9db8d9"
+FLAGGED = "#c2417f"
+FLAGS = {
+    names.WARMUP: FLAGGED,
+    names.COMPILE: "#d1342f",
+    names.COUNTING: "#7d3c78",
+    names.PROFILE: "#80662b",
+}
+REST = "#a9b1bc"
+WAITING = "#d5dae1"
+
+_STANDARD = {
+    names.DATA: "#ee9b2f",
+    names.TRANSFER: "#e3cd4b",
+    names.FORWARD: "#62b0e3",
+    names.BACKWARD: "#2a72b5",
+    names.OPTIMIZER: "#22a07c",
+    names.COMPUTE: "#4a90cc",
+    names.OTHER: "#98a1ad",
+}
+_PAUSES = {names.VALIDATION: "#8a63c7", names.CHECKPOINT: "#cf5b3e"}
+_OTHERS = ("#8c4a2f", "#178a94", "#6e9a2f", "#b05fae", "#5a68d0", "#c4606f", "#58826b", "#a8742c")
+
+
+class Palette:
+    """The user's names take turns, those given here first, so that the longest ones differ."""
+
+    def __init__(self, user_phases: Iterable[str]) -> None:
+        self._given = dict(_PAUSES)
+        for name in user_phases:
+            self.span(name)
+
+    def phase(self, name: str) -> str:
+        """For a standard phase, or one of the user's under its name in `time/<phase>`."""
+        return _STANDARD.get(name) or self.span(name)
+
+    def wall_time(self, name: str) -> str:
+        """A pause keeps the colour that the charts gave it."""
+        return STEP if name == ORDINARY_STEPS else self._given.get(names.user_phase(name), REST)
+
+    def span(self, name: str) -> str:
+        turn = (len(self._given) - len(_PAUSES)) % len(_OTHERS)
+        return self._given.setdefault(names.user_phase(name), _OTHERS[turn])

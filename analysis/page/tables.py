@@ -1,0 +1,113 @@
+"""The parts of the page that are tables: wall time, parameters, FLOPs, set-up and notes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from steptally import names
+from steptally.analysis.page import palette
+from steptally.analysis.page.markup import (
+    Content,
+    Section,
+    bar,
+    caption,
+    clipped,
+    omission,
+    table,
+    tag,
+)
+from steptally.analysis.page.units import counted, duration, share
+from steptally.analysis.reports.digest import Digest
+from steptally.text import flop
+
+_PARTS = 16
+_LINES = 100
+
+
+def _shares(
+    parts: Mapping[str, float],
+    whole: float,
+    unit: Callable[[float], str],
+    fill: Callable[[str], str],
+) -> list[list[Content]]:
+    """The largest parts, and the rest as one."""
+    largest = sorted(parts.items(), key=lambda part: -part[1])
+    rows = [(clipped(name), size, fill(name)) for name, size in largest[:_PARTS]]
+    if rest := largest[_PARTS:]:
+        rows.append((f"{len(rest):,} more", sum(size for _, size in rest), palette.REST))
+    return [
+        [name, unit(size), share(size, whole), bar((size / (whole or 1), colour))]
+        for name, size, colour in rows
+    ]
+
+
+def wall_time(digest: Digest, colours: palette.Palette) -> Section | None:
+    if not (whole := sum(digest.wall_time.values())):
+        return None
+    rows = _shares(digest.wall_time, whole, duration, colours.wall_time)
+    whose = f"On rank {digest.lead.number}." if len(digest.ranks) > 1 else None
+    body = [table([], [*rows, [tag("b", "total"), duration(whole), None, None]]), caption(whose)]
+    return Section("wall-time", "Where the wall time went", body, wide=False)
+
+
+def parameters(digest: Digest) -> Section | None:
+    if (count := digest.count) is None:
+        return None
+
+    def row(name: Content, size: int, colour: str) -> list[Content]:
+        return [
+            name,
+            f"{size:,}",
+            share(size, count.total),
+            bar((size / (count.total or 1), colour)),
+        ]
+
+    groups = [(clipped(name), size) for name, size in count.groups.items()]
+    if len(groups) > _LINES:
+        groups.sort(key=lambda group: -group[1])
+        rest = groups[_LINES:]
+        groups[_LINES:] = [(counted(len(rest), "more group"), sum(size for _, size in rest))]
+    rows = [
+        row(tag("b", "trainable"), count.trainable, palette.STEP),
+        *(row(tag("span", n, kind="inner"), size, palette.OTHER_RANKS) for n, size in groups),
+        row(tag("b", "frozen"), count.frozen, palette.REST),
+        [tag("b", "total"), f"{count.total:,}", None, None],
+    ]
+    shared = sum(count.groups.values()) - count.trainable
+    overlap = f"The groups overlap by {shared:,} parameters, which count once." * (shared > 0)
+    return Section("parameters", "Parameters", [table([], rows), caption(overlap)], wide=False)
+
+
+def flops(digest: Digest) -> Section | None:
+    if (whole := digest.summary.get(names.FLOPS_PER_STEP)) is None:
+        return None
+    modules = {
+        key.removeprefix(names.MODULE_FLOPS): value
+        for key, value in digest.summary.items()
+        if key.startswith(names.MODULE_FLOPS)
+    }
+    rows = _shares(modules, whole, flop, lambda _: palette.STEP)
+    body = [
+        table([], [*rows, [tag("b", "total"), flop(whole), None, None]]),
+        caption("Per step and device, forward and backward."),
+    ]
+    return Section("flops", "FLOPs by module" if modules else "FLOPs", body, wide=False)
+
+
+def setup(digest: Digest) -> Section | None:
+    known = [(key, value) for key, value in digest.setup.items() if value is not None]
+    if not known:
+        return None
+    rows = [[clipped(key), clipped(str(value), 300)] for key, value in known[:_LINES]]
+    more = len(known) - _LINES
+    rest = omission(f"Not shown: {counted(more, 'more setting')}." * (more > 0))
+    return Section("setup", "Set-up", [table([], rows, "words"), rest], wide=False)
+
+
+def notes(digest: Digest) -> Section | None:
+    if not (every := digest.summary.get("notes")):
+        return None
+    items = tag("ul", *(tag("li", clipped(note, 800)) for note in every[:_LINES]))
+    more = len(every) - _LINES
+    rest = omission(f"Not shown: {counted(more, 'more note')}. --json has them all." * (more > 0))
+    return Section("notes", "Notes", [items, rest], wide=False)

@@ -1,0 +1,172 @@
+// The timeline. All bars of one colour are one polygon, made anew for each zoom, since tens of
+// thousands of separate bars would take seconds to draw.
+
+const ROW_HEIGHT = 18;
+const TITLE_HEIGHT = 22;
+const AXIS_HEIGHT = 44;
+
+function timelineRows(data) {
+  const rows = [];
+  const titles = [];
+  let y = 0;
+  for (const lane of data.lanes) {
+    if (lane.opens) {
+      titles.push({ kind: "process", text: lane.process, y });
+      y += TITLE_HEIGHT;
+    }
+    titles.push({ kind: "thread", text: lane.thread, y });
+    for (let i = 0; i < lane.rows; i++, y += ROW_HEIGHT) rows.push({ y, lane, shapes: [] });
+    y += 4;
+  }
+  data.row.forEach((row, shape) => rows[row].shapes.push(shape));
+  return { rows, titles, height: y };
+}
+
+const shapeName = (data, i) => {
+  const { name, kind } = data.looks[data.look[i]];
+  return kind === "step" ? `step ${whole(data.step[i])}${name && ` (${name})`}` : name;
+};
+
+// The bars in view, in order of painting, and the names of those that have room for one.
+function visibleBars(data, rows, from, to, pixels) {
+  const pixel = (to - from) / pixels;
+  const layers = new Map();
+  const names = [];
+  for (const { y, shapes } of rows) {
+    for (const i of shapes) {
+      if (data.end[i] < from || data.start[i] > to) continue;
+      const { colour } = data.looks[data.look[i]];
+      const pale = data.count[i] > 1;
+      const key = `${pale} ${colour}`;
+      if (!layers.has(key)) layers.set(key, { colour, pale, bars: [] });
+      const { bars } = layers.get(key);
+      const left = Math.max(data.start[i], from - pixel);
+      const length = Math.min(data.end[i], to + pixel) - left;
+      const right = left + (length > 4 * pixel && !pale ? length - pixel : Math.max(length, pixel));
+      const last = bars.at(-1);
+      if (last?.y === y && left <= last.right + pixel / 4) last.right = Math.max(last.right, right);
+      else bars.push({ y, left, right });
+      if (!pale && length > 44 * pixel) {
+        names.push({ text: shapeName(data, i), y, x: (left - from) / pixel, width: length / pixel });
+      }
+    }
+  }
+  // The layer with the fewest bars goes on top, so that a rare short event is not painted over.
+  const order = (a, b) => b.pale - a.pale || b.bars.length - a.bars.length;
+  return { layers: [...layers.values()].sort(order), names };
+}
+
+function polygon({ colour, pale, bars }, unit) {
+  const [x, y] = [[], []];
+  const edge = bars[0].left / unit.size;
+  bars.forEach((bar, i) => {
+    const [left, right, top, bottom] = [bar.left / unit.size, bar.right / unit.size, bar.y + 1, bar.y + ROW_HEIGHT - 1];
+    // Between bars the outline runs back over itself, and so encloses nothing.
+    if (bars[i - 1]?.y !== bar.y) x.push(edge), y.push(bottom);
+    x.push(left, left, right, right), y.push(bottom, top, top, bottom);
+    if (bars[i + 1]?.y !== bar.y) x.push(edge), y.push(bottom);
+  });
+  const line = { width: 0, simplify: false };
+  return { type: "scatter", mode: "lines", x, y, line, fill: "toself", fillcolor: colour, opacity: pale ? 0.4 : 1, hoverinfo: "skip" };
+}
+
+function describeShape(data, i, lane) {
+  const { kind, parent, colour } = data.looks[data.look[i]];
+  const [count, seconds, length] = [data.count[i], data.seconds[i], data.end[i] - data.start[i]];
+  const lines = [[count > 1 ? "in all" : kind || "time", duration(seconds), colour]];
+  if (count === 1 && length - seconds > length / 1000) lines.push(["with its pauses", duration(length)]);
+  if (count === 1 && parent) lines.push(["within", parent]);
+  lines.push(["starts at", `${data.start[i].toLocaleString("en-US", { maximumFractionDigits: 6 })} s`]);
+  lines.push([lane.process, lane.thread]);
+  if (count === 1) return [shapeName(data, i), lines];
+  return [kind === "step" ? `${whole(count)} steps from step ${whole(data.step[i])}` : `${whole(count)} events`, lines];
+}
+
+async function drawTimeline(plot, data) {
+  const { rows, titles, height } = timelineRows(data);
+  const total = largest(data.end) || 1;
+  const overlay = element("div", "overlay");
+  const frame = element("div", "lanes");
+  let [from, to] = [0, total];
+  let unit, gutter, pixels;
+
+  const placed = (kind, text, x, y, width) => {
+    const made = element("div", kind, text);
+    Object.assign(made.style, { left: `${x}px`, top: `${y + AXIS_HEIGHT}px`, width: `${width}px` });
+    return made;
+  };
+  const redraw = () => {
+    gutter = plot.clientWidth < 600 ? 72 : 130;
+    pixels = Math.max(1, plot.clientWidth - gutter - 12);
+    unit = to - from < 600 && total >= 1 ? timeUnit(1) : timeUnit(total < 1 ? total : to - from);
+    const { layers, names } = visibleBars(data, rows, from, to, pixels);
+    overlay.replaceChildren(
+      ...titles.map(({ kind, text, y }) => placed(kind, text, 0, y, kind === "thread" ? gutter - 6 : gutter + pixels)),
+      ...names.map(({ text, x, y, width }) => placed("name", text, gutter + x, y, width)),
+    );
+    return draw(plot, layers.map((layer) => polygon(layer, unit)), {
+      height: height + AXIS_HEIGHT,
+      margin: { l: gutter, r: 12, t: AXIS_HEIGHT, b: 0 },
+      hovermode: false,
+      dragmode: plot.layout?.dragmode ?? "zoom",
+      xaxis: axis(`time since the start (${unit.name})`, {
+        range: [from / unit.size, to / unit.size],
+        type: "linear",
+        side: "top",
+        automargin: false,
+        tickangle: 0,
+        nticks: Math.max(3, Math.floor(pixels / 110)),
+        exponentformat: "none",
+        separatethousands: true,
+      }),
+      yaxis: { range: [height, 0], visible: false, fixedrange: true },
+    }, { doubleClick: false, responsive: false });
+  };
+  const show = (start, end) => {
+    const length = Math.min(total, Math.max(end - start, total * 1e-10, 1e-6));
+    from = Math.min(Math.max(0, start), total - length);
+    to = from + length;
+    return redraw();
+  };
+  const move = (left, right) => () => show(from + (to - from) * left, to + (to - from) * right);
+
+  const entries = new Map(data.looks.map(({ name, kind, colour }) => {
+    const text = kind === "step" ? name || "step" : kind === "phase" || !kind ? name : `${name} (${kind})`;
+    return [`${colour} ${text}`, { name: text, colour }];
+  }));
+  const controls = [
+    button("← Earlier", move(-0.5, -0.5)),
+    button("Later →", move(0.5, 0.5)),
+    button("Zoom in", move(0.3, -0.3)),
+    button("Zoom out", move(-0.75, 0.75)),
+    button("All", () => show(0, total)),
+  ];
+  const toolbar = legend(plot, [...entries.values()].slice(0, 14), { toggles: false, controls });
+  if (entries.size > 14) toolbar.firstChild.append(element("span", "", `and ${whole(entries.size - 14)} more`));
+  plot.replaceWith(frame);
+  frame.append(plot, overlay);
+  await redraw();
+
+  plot.on("plotly_relayout", (change) => {
+    if (Object.keys(change).some((key) => key.startsWith("xaxis.range"))) {
+      show(...plot.layout.xaxis.range.map((edge) => edge * unit.size));
+    }
+  });
+  plot.on("plotly_doubleclick", () => show(0, total));
+  addEventListener("resize", redraw);
+  frame.addEventListener("mouseleave", hideTooltip);
+  frame.addEventListener("mousemove", (mouse) => {
+    const box = plot.getBoundingClientRect();
+    const [x, y] = [mouse.clientX - box.left - gutter, mouse.clientY - box.top - AXIS_HEIGHT];
+    const row = x >= 0 && rows.find((each) => y >= each.y && y < each.y + ROW_HEIGHT);
+    const pixel = (to - from) / pixels;
+    const time = from + x * pixel;
+    let [best, nearest] = [-1, 3 * pixel];
+    for (const i of row ? row.shapes : []) {
+      const distance = Math.max(data.start[i] - time, time - data.end[i], 0) + (data.count[i] > 1 ? 2 * pixel : 0);
+      if (distance < nearest) [best, nearest] = [i, distance];
+    }
+    if (best < 0) hideTooltip();
+    else showTooltip(mouse, ...describeShape(data, best, row.lane));
+  });
+}

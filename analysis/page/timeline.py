@@ -1,0 +1,180 @@
+"""What each thread of each process did, and when."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from steptally.analysis.exports.beginning import beginning
+from steptally.analysis.page import palette
+from steptally.analysis.page.markup import Section, caption, clipped, omission, plot
+from steptally.analysis.page.rows import allowance, rows_of, thinned
+from steptally.analysis.page.units import counted
+from steptally.analysis.reports.digest import Digest, Process, Rank
+from steptally.analysis.runs.columns import Column, Indices, Spans, Steps
+
+_SHAPES = 50_000
+_ROWS = 200
+_ROWS_OF_A_KIND = 8
+_NAMES = 1000
+
+#: A name, its kind, and its parent.
+_Key = tuple[str, str, str | None]
+
+
+@dataclass(frozen=True)
+class _Row:
+    process: Process
+    thread: str | None
+    events: Steps | Spans
+    at: Indices  #: into `events`
+
+
+def timeline(digest: Digest, ranks: Sequence[Rank], colours: palette.Palette) -> Section | None:
+    processes = [process for rank in ranks for process in rank.processes]
+    rows = _chosen([_rows(process) for process in processes])
+    if not rows:
+        return None
+    zero, keys = beginning(digest), dict[_Key, int]()
+    most = allowance([len(row.at) for row in rows], _SHAPES)
+    parts = [_shapes(row, number, most, zero, keys) for number, row in enumerate(rows)]
+    shapes = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    looks, shapes["look"] = _looks(list(keys), shapes, colours)
+    shown = sum(len(row.at) for row in rows)
+    hidden = sum(len(_placed(p.steps)) + len(_placed(p.spans)) for p in processes) - shown
+    merged = shown - int((shapes["count"] == 1).sum())
+    body = [
+        caption(
+            "Drag to zoom, and double-click to see it all. A step's bar includes any pause in it. "
+            "Standard phases are not drawn, since a record has their lengths and not their places."
+        ),
+        plot("timeline"),
+        omission(
+            f"Lanes for {len(ranks)} of the {len(digest.ranks):,} ranks: the first, any that a "
+            "finding names, those that stand out, and some others."
+            * (len(ranks) < len(digest.ranks)),
+            f"Thinned: {merged:,} of {shown:,} events are merged into pale blocks, and the longest "
+            "of each block is drawn on it." * bool(merged),
+            f"Not drawn: {counted(hidden, 'event')} in further threads, attempts or levels."
+            * bool(hidden),
+            f"Only the {_NAMES:,} longest phases are named." * (len(keys) > _NAMES),
+            "--trace writes every event."
+            * bool(merged or hidden or len(ranks) < len(digest.ranks) or len(keys) > _NAMES),
+        ),
+    ]
+    attempts = len({process.header.attempt for process in processes}) > 1
+    data = {"lanes": _lanes(rows, attempts), "looks": looks, **shapes}
+    return Section("timeline", "Timeline", body, data)
+
+
+def _placed(events: Steps | Spans) -> Indices:
+    return np.flatnonzero(np.isfinite(events.start) & np.isfinite(events.end))
+
+
+def _rows(process: Process) -> Iterator[_Row]:
+    """The training thread first, and in each thread the steps, the phases, and the timers."""
+    main, spans = process.header.thread, process.spans
+    groups: dict[tuple[str | None, bool], int] = {}
+    group_of = [groups.setdefault((x.thread, x.kind == "timer"), len(groups)) for x in spans.labels]
+    yield from _stacked(process, main, process.steps, _placed(process.steps))
+    placed = _placed(spans)
+    group = np.array(group_of, np.int32)[spans.label[placed]]
+    for thread, timers in sorted(groups, key=lambda g: (g[0] != main, g[0] or "", g[1])):
+        yield from _stacked(process, thread, spans, placed[group == groups[thread, timers]])
+
+
+def _stacked(
+    process: Process, thread: str | None, events: Steps | Spans, at: Indices
+) -> list[_Row]:
+    rows = rows_of(events.start[at], events.end[at], _ROWS_OF_A_KIND)
+    return [_Row(process, thread, events, at[row]) for row in rows]
+
+
+def _chosen(sources: list[Iterator[_Row]]) -> list[_Row]:
+    """The processes take turns, so that one with many threads crowds out no other."""
+    taken: list[list[_Row]] = [[] for _ in sources]
+    active, count = list(range(len(sources))), 0
+    while active and count < _ROWS:
+        for index in active[: _ROWS - count]:
+            if (row := next(sources[index], None)) is None:
+                active.remove(index)
+            else:
+                taken[index].append(row)
+                count += 1
+    return [row for rows in taken for row in rows]
+
+
+def _lanes(rows: Sequence[_Row], attempts: bool) -> list[dict[str, Any]]:
+    lanes: list[dict[str, Any]] = []
+    for row, above in zip(rows, [None, *rows], strict=False):
+        new_process = above is None or above.process is not row.process
+        if above is None or new_process or above.thread != row.thread:
+            header = row.process.header
+            title = f"rank {header.rank}" + f", attempt {header.attempt}" * attempts
+            title += f" · {clipped(header.host, 60)} · pid {header.process}"
+            thread = clipped(row.thread or "")
+            lanes.append({"process": title, "opens": new_process, "thread": thread, "rows": 0})
+        lanes[-1]["rows"] += 1
+    return lanes
+
+
+def _shapes(
+    row: _Row, number: int, most: int, zero: float, keys: dict[_Key, int]
+) -> dict[str, Any]:
+    """The blocks of a row, and after them its single events."""
+    events, offset = row.events, row.process.origin - zero
+    start, end, time = events.start[row.at], events.end[row.at], events.time[row.at]
+    kept, first, last = thinned(start, end, time, most)
+    many = last > first
+    seconds: Column = np.concatenate([np.add.reduceat(time, first)[many], time[kept]])
+    looks = np.array([keys.setdefault(key, len(keys)) for key in _keys(events, row.at[kept])])
+    heads, tails = np.concatenate([first[many], kept]), np.concatenate([last[many], kept])
+    steps = events.step[row.at[heads]] if isinstance(events, Steps) else np.zeros_like(heads)
+    return {
+        "row": np.full(len(heads), number),
+        "start": start[heads] + offset,
+        "end": end[tails] + offset,
+        "seconds": seconds.astype(np.float32),
+        "count": tails - heads + 1,
+        "step": steps,
+        "look": np.concatenate([looks[many], looks]),
+    }
+
+
+def _keys(events: Steps | Spans, at: Indices) -> list[_Key]:
+    if isinstance(events, Spans):
+        labels = (events.labels[index] for index in events.label[at].tolist())
+        return [(label.name, label.kind, label.parent) for label in labels]
+    flags: defaultdict[int, list[str]] = defaultdict(list)
+    for flag, rows in events.flags.items():
+        for row in np.intersect1d(rows, at).tolist():
+            flags[row].append(flag)
+    return [(" ".join(flags.get(row, ())), "step", None) for row in at.tolist()]
+
+
+def _looks(
+    keys: list[_Key], shapes: dict[str, Any], colours: palette.Palette
+) -> tuple[list[dict[str, Any]], Indices]:
+    """The name and colour of the longest kinds of event, and each shape's place among them."""
+    lengths = np.bincount(shapes["look"], shapes["end"] - shapes["start"])
+    lengths[[kind == "step" for _, kind, _ in keys]] = np.inf
+    named = np.argsort(-lengths, kind="stable")[:_NAMES]
+    looks: list[dict[str, Any]] = []
+    for name, kind, parent in (keys[index] for index in named):
+        if kind != "step":
+            colour = colours.span(name)
+        else:
+            colour = palette.FLAGS.get(
+                name.split(" ")[0], palette.FLAGGED if name else palette.STEP
+            )
+        parent = parent and clipped(parent, 40)
+        looks.append({"name": clipped(name, 60), "kind": kind, "parent": parent, "colour": colour})
+    if len(keys) > _NAMES:
+        looks.append({"name": "other names", "kind": "", "parent": None, "colour": palette.REST})
+    places = np.full(len(keys), len(named))
+    places[named] = np.arange(len(named))
+    return looks, places[shapes["look"]]
