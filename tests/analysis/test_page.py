@@ -117,7 +117,7 @@ def test_the_timeline_has_a_lane_for_each_process_and_thread(show):
     assert tab.hover("timeline", 0.75, row(tab, "loader")).startswith("fetch phase 500 ms")
     resumed = row(tab, "MainThread", 1)
     assert tab.hover("timeline", 3.15, resumed).startswith("step 22 step 100 ms starts at 3.1 s")
-    assert tab.colour("timeline", 3.195, resumed) == tab.legend_colour("timeline", "step")
+    assert tab.colour("timeline", 3.18, resumed) == tab.legend_colour("timeline", "step")
     assert tab.colour("timeline", 2.7, resumed) == WHITE
 
 
