@@ -9,8 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from steptally.callbacks.findings.finding import Finding
+from steptally.callbacks.findings.ranks import Lag, findings
+from steptally.callbacks.findings.text import findings_text
 from steptally.callbacks.guard import Guard
-from steptally.callbacks.ledger import RECORD, Ledger, Logger
+from steptally.callbacks.ledger import FINDINGS, RECORD, Ledger, Logger
 from steptally.callbacks.options import Options
 from steptally.callbacks.peers import Peers
 from steptally.callbacks.profiling import Profiler, Window
@@ -21,11 +24,10 @@ from steptally.counts import ParamCount
 from steptally.loggers.choice import CONSOLE, distinct, label, open_writer
 from steptally.loggers.console import progress_line, write_lines
 from steptally.loggers.delivery import Delivery
-from steptally.record import RecordWriter, new_run_id
+from steptally.record import RUNS_FOLDER, RecordWriter, new_run_id
 from steptally.rows import Report
+from steptally.text import several
 
-#: Not "steptally": the log folder may be the script's own, where that name could be imported.
-_RUNS = "steptally-runs"
 #: How long the loggers together may take to finish, once training has ended.
 FLUSH_SECONDS = 10.0
 
@@ -60,7 +62,7 @@ class Outputs:
     def _folder(self) -> Path:
         if (out := self._options.out) is not None and not isinstance(out, bool):
             return Path(out).expanduser()
-        return Path("" if "://" in self._log_dir else self._log_dir, _RUNS, self.run)
+        return Path("" if "://" in self._log_dir else self._log_dir, RUNS_FOLDER, self.run)
 
     def open_record(self, setup: Mapping[str, Any], by_default: bool = True) -> RecordWriter | None:
         self.attempt += 1
@@ -155,6 +157,20 @@ class Outputs:
     def print_summary(self, ledger: Ledger) -> None:
         if self._options.verbose and self._rank == 0:
             write_lines(summary_table(ledger.summary(), self._record_folder))
+            if found := self._guard.call(FINDINGS, self._findings, ledger):
+                write_lines(f"steptally: {several(len(found), 'finding')}\n{findings_text(found)}")
+
+    def _findings(self, ledger: Ledger) -> list[Finding]:
+        symptoms = ledger.symptoms()
+        lag = self._guard.call("reading the other ranks' records", self._lag)
+        return findings({} if symptoms is None else {self._rank: symptoms}, lag)
+
+    def _lag(self) -> Lag | None:
+        if self._world_size == 1 or self._record_folder is None:
+            return None
+        from steptally.analysis.runs.recent import recent_lag  # it loads numpy
+
+        return recent_lag(Path(self._record_folder), self.attempt, self._world_size)
 
 
 class JobOutputs(Outputs):

@@ -3,18 +3,23 @@
 from steptally.analysis.errors import AnalysisError
 from steptally.analysis.kernels.result import Kernel, Unmatched, Utilization
 from steptally.analysis.kernels.weighting import nsight
+from steptally.analysis.reports.report import Report, report
 from steptally.analysis.runs.events import Event
 from steptally.analysis.runs.run import Run, load
 from steptally.analysis.runs.waiting import Straggler
+from steptally.callbacks.findings.finding import Finding
 
 __all__ = [
     "AnalysisError",
     "Event",
+    "Finding",
     "Kernel",
+    "Report",
     "Run",
     "Straggler",
     "Unmatched",
     "Utilization",
     "load",
     "nsight",
+    "report",
 ]

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from steptally import __version__
 from steptally.analysis.errors import AnalysisError
 from steptally.analysis.kernels import command as nsight
+from steptally.analysis.reports import command as report
 from steptally.text import printable
 
 #: Each has HELP, `add_options(parser)`, and `execute(options)`, which returns the text to print.
-COMMANDS = {"nsight": nsight}
+COMMANDS = {"report": report, "nsight": nsight}
 
 # What a shell reports for a program that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141

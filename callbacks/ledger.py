@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from steptally.callbacks.findings.symptoms import Symptoms
 from steptally.callbacks.guard import Guard
 from steptally.callbacks.measurements import Utilization, measurements_for
+from steptally.callbacks.measurements.base import ordinary_steps
 from steptally.callbacks.options import Part
 from steptally.record import RecordWriter
-from steptally.rows import Note, Report, Row, Start, Step
+from steptally.rows import Note, Report, Row, Span, Start, Step
 
 RECORD = "the run record"
+FINDINGS = "looking for findings"
+_MOST_HELD = 64
 
 Logger = Callable[[Report], None]
 
@@ -35,6 +39,8 @@ class Ledger:
         self.guard = guard
         self.record = record
         self._measurements = measurements_for(parts)
+        self._symptoms = Symptoms()
+        self._held: list[Step] = []  #: until the measurements are asked, or another row comes
         self._loggers = dict(loggers or {})
         self._steps = 0
         self._unlogged: Step | None = None
@@ -44,12 +50,19 @@ class Ledger:
     def add(self, row: Row) -> None:
         call = self.guard.call
         with self._lock:
-            for name, measurement in self._measurements.items():
-                call(name, measurement.add, row)
             if isinstance(row, Step):
-                self._steps, self._unlogged = row.step, row
-            elif isinstance(row, Start):
-                self._steps = row.step
+                self._unlogged = row
+                self._held.append(row)
+                if len(self._held) >= _MOST_HELD:
+                    self._catch_up()
+            else:
+                if not isinstance(row, Span) or row.pause:  # a phase's place does not matter
+                    self._catch_up()
+                if isinstance(row, Start):
+                    self._steps = row.step
+                for name, measurement in self._measurements.items():
+                    call(name, measurement.add, row)
+                call(FINDINGS, self._symptoms.add, row)
             if self.record is not None:
                 notes = [] if isinstance(row, Start) else self.guard.notes[self._notes_written :]
                 for text in notes:
@@ -57,7 +70,26 @@ class Ledger:
                     call(RECORD, self.record.write, Note(text))
                 call(RECORD, self.record.write, row)
 
+    def measure(self, steps: Sequence[Step]) -> None:
+        """Give steps to the measurements alone, as when a record is replayed."""
+        ordinary = ordinary_steps(steps)
+        self._steps = steps[-1].step
+        for name, measurement in self._measurements.items():
+            self.guard.call(name, measurement.add_steps, steps, ordinary)
+        self.guard.call(FINDINGS, self._symptoms.add_steps, steps, ordinary)
+
+    def _catch_up(self) -> None:
+        with self._lock:
+            if self._held:
+                held, self._held = self._held, []
+                self.measure(held)
+
+    def symptoms(self) -> Symptoms | None:
+        self._catch_up()
+        return None if FINDINGS in self.guard.failed else self._symptoms
+
     def metrics(self, whole_run: bool) -> dict[str, float]:
+        self._catch_up()
         metrics: dict[str, float] = {}
         for name, measurement in self._measurements.items():
             metrics |= self.guard.call(name, measurement.metrics, whole_run) or {}

@@ -24,20 +24,24 @@ def _table(title: str, lines: list[Line]) -> str:
     return "\n".join([f"steptally: {title}", *body])
 
 
-def _share(part: float, whole: float) -> str:
+def share(part: float, whole: float) -> str:
     if not whole:
         return ""
     return f"{'<0.1%':>6}" if 0 < part / whole < 0.001 else f"{part / whole:6.1%}"
 
 
-def parameter_table(count: ParamCount, title: str = "parameters") -> str:
+def parameter_lines(count: ParamCount) -> list[Line]:
     sizes = [
         ("trainable", count.trainable),
         *((f"  {group}", size) for group, size in count.groups.items()),
         ("frozen", count.frozen),
         ("total", count.total),
     ]
-    table = _table(title, [(label, f"{n:,}", _share(n, count.total)) for label, n in sizes])
+    return [(label, f"{n:,}", share(n, count.total)) for label, n in sizes]
+
+
+def parameter_table(count: ParamCount, title: str = "parameters") -> str:
+    table = _table(title, parameter_lines(count))
     if (shared := sum(count.groups.values()) - count.trainable) > 0:
         table += f"\n  The groups overlap by {shared:,} parameters, which count once."
     return table
@@ -50,15 +54,7 @@ def summary_table(summary: Mapping[str, Any], record: str | None = None) -> str:
     lines: list[Line] = []
     if names.TOTAL_WEIGHTS in summary:
         lines.append(("trainable", f"{summary[names.TOTAL_WEIGHTS]:,}", "parameters"))
-    lines += _time_lines(summary)
-    for total, rate in (
-        (names.SAMPLES, names.SAMPLES_PER_SECOND),
-        (names.TOKENS, names.TOKENS_PER_SECOND),
-    ):
-        if total in summary:
-            per_second = f"{figure(summary[rate])} per second" if rate in summary else ""
-            lines.append((total, f"{summary[total]:,}", per_second))
-    lines += _flop_lines(summary)
+    lines += _time_lines(summary) + throughput_lines(summary) + flop_lines(summary)
     if names.LOSS in summary:
         lines.append(("loss", f"{summary[names.LOSS]:.4g}", "in the last step"))
     if names.PEAK_MEMORY in summary:
@@ -66,14 +62,28 @@ def summary_table(summary: Mapping[str, Any], record: str | None = None) -> str:
     text = [_table(title, lines)]
     if record is not None:
         text.append(f"  record: {printable(record)}")
-    for note in summary["notes"]:
-        text.append(
-            textwrap.fill(printable(note), 79, initial_indent="  note: ", subsequent_indent=" " * 8)
-        )
-    return "\n".join(text)
+    return "\n".join([*text, *map(note_text, summary["notes"])])
 
 
-def _flop_lines(summary: Mapping[str, Any]) -> list[Line]:
+def note_text(note: str, mark: str = "  note: ") -> str:
+    return textwrap.fill(
+        printable(note), 79, initial_indent=mark, subsequent_indent=" " * len(mark)
+    )
+
+
+def throughput_lines(summary: Mapping[str, Any]) -> list[Line]:
+    lines = []
+    for total, rate in (
+        (names.SAMPLES, names.SAMPLES_PER_SECOND),
+        (names.TOKENS, names.TOKENS_PER_SECOND),
+    ):
+        if total in summary or rate in summary:
+            per_second = f"{figure(summary[rate])} per second" if rate in summary else ""
+            lines.append((total, f"{summary[total]:,}" if total in summary else "", per_second))
+    return lines
+
+
+def flop_lines(summary: Mapping[str, Any]) -> list[Line]:
     if (total := summary.get(names.FLOPS_PER_STEP)) is None:
         return []
     rate = f", {flop(summary[names.TFLOPS] * TERA)}/s" if names.TFLOPS in summary else ""
@@ -82,11 +92,11 @@ def _flop_lines(summary: Mapping[str, Any]) -> list[Line]:
     if len(rest := modules[_MODULES_SHOWN:]) > 1:
         modules[_MODULES_SHOWN:] = [(f"{len(rest)} more", sum(flops for _, flops in rest))]
     if len(modules) > 1:
-        lines += [(f"  {name}", flop(flops), _share(flops, total)) for name, flops in modules]
+        lines += [(f"  {name}", flop(flops), share(flops, total)) for name, flops in modules]
     if (mfu := summary.get(names.MFU)) is not None:
-        lines.append(("MFU", _share(mfu, 1).strip(), "of the peak"))
+        lines.append(("MFU", share(mfu, 1).strip(), "of the peak"))
         if (hfu := summary.get(names.HFU, mfu)) != mfu:
-            lines.append(("HFU", _share(hfu, 1).strip(), "with recomputation"))
+            lines.append(("HFU", share(hfu, 1).strip(), "with recomputation"))
     return lines
 
 
@@ -101,8 +111,8 @@ def _time_lines(summary: Mapping[str, Any]) -> list[Line]:
         phases = _named(summary, names.PHASE_TIME)
         standard = [phase for phase in names.PHASES if phase in phases]
         for phase in standard + [phase for phase in phases if phase not in standard]:
-            share = _share(phases[phase], step_time)
-            remark = share if phase in standard else f"{share}, overlaps the above"
+            part = share(phases[phase], step_time)
+            remark = part if phase in standard else f"{part}, overlaps the above"
             lines.append((f"  {phase}", seconds(phases[phase]), remark))
     if names.WARMUP_TIME in summary:
         lines.append(("warm-up step", seconds(summary[names.WARMUP_TIME]), ""))

@@ -76,9 +76,12 @@ class FlopSum:
 
 def seconds_at_peak(amounts: Amounts, peak_tflops: Amounts) -> float | None:
     """The least time that the work could take. Over the time that it took, this is the MFU."""
-    if not amounts.keys() <= peak_tflops.keys():
-        return None
-    return sum(amount / (peak_tflops[dtype] * TERA) for dtype, amount in amounts.items())
+    seconds = 0.0
+    for dtype, amount in amounts.items():
+        if dtype not in peak_tflops:
+            return None
+        seconds += amount / (peak_tflops[dtype] * TERA)
+    return seconds
 
 
 def dtype_name(dtype: object) -> str:

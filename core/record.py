@@ -18,6 +18,8 @@ from steptally.counts import ParamCount
 from steptally.rows import Compilation, DevicePeak, End, Note, Row, Span, Stall, Start, Step
 
 FORMAT_VERSION = 1
+#: In a log folder. Not "steptally": that may be the script's folder, where it could be imported.
+RUNS_FOLDER = "steptally-runs"
 KINDS: dict[type, str] = {
     Start: "start",
     Step: "step",
@@ -38,6 +40,10 @@ def new_run_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
 
 
+def file_name(rank: int, attempt: int) -> str:
+    return f"rank{rank}-attempt{attempt}.jsonl"
+
+
 class RecordWriter:
     """Appends rows to a new file in `folder`. It never opens a file that already exists."""
 
@@ -56,7 +62,7 @@ class RecordWriter:
         while True:
             try:
                 # Unbuffered: a forked worker must not inherit lines and write them again.
-                self._file = (self.folder / f"rank{rank}-attempt{attempt}.jsonl").open("xb", 0)
+                self._file = (self.folder / file_name(rank, attempt)).open("xb", 0)
                 break
             except FileExistsError:
                 attempt += 1
@@ -88,7 +94,7 @@ class RecordWriter:
         try:
             self._lines.append(_encode(line))
         except ValueError:
-            self._lines.append(_encode(_spell_non_finite(line)))
+            self._lines.append(_encode(spell_non_finite(line)))
         if time.monotonic() >= self._flush_at:
             self.flush()
 
@@ -104,8 +110,10 @@ class RecordWriter:
             self.flush()
 
 
-def _spell_non_finite(value: Any) -> Any:
+def spell_non_finite(value: Any) -> Any:
     """JSON has no NaN or infinity, so they are stored as the text that `float()` reads back."""
     if isinstance(value, Mapping):
-        return {name: _spell_non_finite(item) for name, item in value.items()}
+        return {name: spell_non_finite(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [spell_non_finite(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

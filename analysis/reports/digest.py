@@ -14,6 +14,7 @@ from steptally.analysis.runs.columns import Column, Indices, Spans, Steps
 from steptally.analysis.runs.rows import Header
 from steptally.callbacks.findings.finding import Finding
 from steptally.counts import ParamCount
+from steptally.rows import Start
 
 #: "open" has no end row: it was killed, or is still running.
 State = Literal["finished", "failed", "open"]
@@ -24,8 +25,10 @@ class Process:
     """One attempt of one rank, less the steps that a later attempt took again."""
 
     header: Header
+    start: Start
     origin: float  #: the Unix time from which its `start` and `end` count
     length: float  #: seconds from `origin` to its last row
+    replaced_time: float  #: of the steps that were taken again
     steps: Steps
     spans: Spans
 

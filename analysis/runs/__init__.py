@@ -1,5 +1,5 @@
 """From a run record to its phases, its steps and the rank that the others waited for.
 
-`files` finds a run and `rows` streams one file of it. Neither keeps a row, so they serve a record
-of any length. `run` holds a whole one in memory.
+`files` finds a run, `rows` streams one file of it, and `attempts` drops the steps that were taken
+again. None of them keeps a row. `gathering` packs rows into `columns`, and `run` holds them whole.
 """

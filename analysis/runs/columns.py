@@ -33,6 +33,7 @@ class Steps:
     start: Column
     end: Column
     time: Column
+    batches: Column
     samples: Column
     tokens: Column
     loss: Column  #: NaN also for a loss that is NaN; the infinities stay
@@ -40,7 +41,8 @@ class Steps:
     wait: Column
     barrier: Column
     memory: Column
-    #: The standard phases that any step has, in their order. 0 in a step that has only others.
+    #: The standard phases that any step has, in their order. 0 in a step that has only others,
+    #: and NaN in one that has none.
     phases: Mapping[str, Column]
     #: Under the names that they have in `time/<phase>`.
     user_phases: Mapping[str, Sparse]

@@ -7,15 +7,26 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from steptally import names
-from steptally.analysis.runs.attempts import Attempt
+from steptally.analysis.runs.gathering import kind_of
+from steptally.analysis.runs.rows import Header
+from steptally.rows import Span, Step
 
 #: Ours have a prefix, since the user may have a "step" or a "data" of their own.
 STEP = names.PREFIX + "step"
 
 Kind = Literal["phase", "pause", "timer", "step"]
+
+
+class Rows(NamedTuple):
+    """One attempt of one rank, in memory."""
+
+    header: Header
+    origin: float  #: the Unix time from which its rows count
+    steps: Sequence[Step]
+    spans: Sequence[Span]
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,15 +65,14 @@ class Totals:
 _Bare = tuple[str, str | None, Kind, float, float, float, str | None]
 
 
-def _of_spans(attempt: Attempt) -> Iterator[_Bare]:
+def _of_spans(attempt: Rows) -> Iterator[_Bare]:
     origin = attempt.origin
     for span in attempt.spans:
-        kind: Kind = "timer" if span.timer else "pause" if span.pause else "phase"
         start, end = origin + span.start, origin + span.end
-        yield span.name, span.parent, kind, start, end, span.time, span.thread
+        yield span.name, span.parent, kind_of(span), start, end, span.time, span.thread
 
 
-def _of_steps(attempt: Attempt) -> Iterator[_Bare]:
+def _of_steps(attempt: Rows) -> Iterator[_Bare]:
     origin, thread = attempt.origin, attempt.header.thread
     for step in attempt.steps:
         if step.start is None or step.end is None or step.time is None:
@@ -76,7 +86,7 @@ def _of_steps(attempt: Attempt) -> Iterator[_Bare]:
             yield names.PREFIX + phase, STEP, "step", start, end, seconds, thread
 
 
-def events_named(name: str, attempts: Sequence[Attempt]) -> list[Event]:
+def events_named(name: str, attempts: Sequence[Rows]) -> list[Event]:
     events = []
     for attempt in attempts:
         header = attempt.header
@@ -88,7 +98,7 @@ def events_named(name: str, attempts: Sequence[Attempt]) -> list[Event]:
     return sorted(events, key=lambda event: (event.start, -event.end))
 
 
-def totals_by_name(attempts: Sequence[Attempt]) -> dict[str, Totals]:
+def totals_by_name(attempts: Sequence[Rows]) -> dict[str, Totals]:
     by_name: defaultdict[str, Totals] = defaultdict(Totals)
     for attempt in attempts:
         process = attempt.header.host, attempt.header.process

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from steptally.analysis.errors import AnalysisError
+from steptally.record import RUNS_FOLDER
 
 _FILE = re.compile(r"rank\d+-attempt\d+\.jsonl")
 _RUNS_SHOWN = 3
@@ -15,7 +17,8 @@ _RUNS_SHOWN = 3
 def record_files(run: str | os.PathLike[str]) -> list[Path]:
     """`run` is one file, a run's folder, or a folder with one run somewhere below it.
 
-    The folder makes the run, and not the id in the headers: with `out=`, those may differ.
+    The folder makes the run, and not the id in the headers: with `out=`, those may differ. Folders
+    that we named after the same id are one run, which resumed under another log folder.
     """
     path = Path(run).expanduser()
     if not path.exists():
@@ -25,19 +28,24 @@ def record_files(run: str | os.PathLike[str]) -> list[Path]:
         )
     if not path.is_dir():
         return [path]
-    runs: dict[Path, list[Path]] = {}
+    runs: dict[Path | str, list[Path]] = {}
     for folder, _, names in os.walk(path):
         if files := [Path(folder, name) for name in sorted(names) if _FILE.fullmatch(name)]:
             if Path(folder) == path:
                 return files
-            runs[Path(folder)] = files
+            ours = Path(folder).absolute().parent.name == RUNS_FOLDER
+            runs.setdefault(Path(folder).name if ours else Path(folder), []).extend(files)
     if not runs:
         raise AnalysisError(
             f"{path} holds no run record: no file in or below it has a name like "
             "rank0-attempt1.jsonl. Pass a run's folder, or one file of a record."
         )
     if len(runs) > 1:
-        shown = ", ".join(map(str, sorted(runs)[-_RUNS_SHOWN:]))
+        shown = ", ".join(sorted(str(files[0].parent) for files in runs.values())[-_RUNS_SHOWN:])
         raise AnalysisError(f"{path} holds {len(runs)} runs. Pass one of them, such as {shown}")
     (files,) = runs.values()
-    return files
+    return sorted(files)
+
+
+def common_folder(files: Sequence[Path]) -> Path:
+    return Path(os.path.commonpath([file.parent for file in files]))

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from typing import cast
 
-from steptally.analysis.errors import AnalysisError
-from steptally.analysis.runs.attempts import Attempt, read_attempts
-from steptally.analysis.runs.events import Event, Kind, events_named, totals_by_name
-from steptally.analysis.runs.files import record_files
+from steptally.analysis.runs.attempts import Attempt, open_run
+from steptally.analysis.runs.events import Event, Kind, Rows, events_named, totals_by_name
+from steptally.analysis.runs.fields import as_row
+from steptally.analysis.runs.gaps import notes_on
+from steptally.analysis.runs.gathering import StepColumns
 from steptally.analysis.runs.outline import Nesting, nesting_of, outline
-from steptally.analysis.runs.rows import RecordFile
 from steptally.analysis.runs.waiting import Straggler, straggler
-from steptally.rows import Step
+from steptally.rows import Span, Step
 from steptally.text import printable
 
 
@@ -21,18 +22,23 @@ def load(run: str | os.PathLike[str]) -> Run:
 
     What is merely incomplete opens, and `notes` says so. Anything else raises AnalysisError.
     """
-    attempts, notes = read_attempts([RecordFile(path) for path in record_files(run)])
-    if not attempts:
-        raise AnalysisError(
-            f"{os.fspath(run)} holds no rows: it ends before its header, or is no run record."
-        )
-    return Run(attempts, notes)
+    attempts, headless = open_run(run)
+    return Run([_read(attempt) for attempt in attempts], notes_on(attempts, headless))
+
+
+def _read(attempt: Attempt) -> Rows:
+    steps: list[Step] = []
+    spans: list[Span] = []
+    for batch in attempt.batches():
+        steps += [cast(Step, as_row(step)) for step in batch.steps]
+        spans += [row for row in (*batch.before, *batch.after) if isinstance(row, Span)]
+    return Rows(attempt.header, attempt.origin, steps, spans)
 
 
 class Run:
     """What `load` returns. `print(run)` gives one line for each phase."""
 
-    def __init__(self, attempts: Sequence[Attempt], notes: Sequence[str]) -> None:
+    def __init__(self, attempts: Sequence[Rows], notes: Sequence[str]) -> None:
         self._attempts = attempts
         self._totals = totals_by_name(attempts)
         steps: dict[int, list[Step]] = {}
@@ -68,7 +74,12 @@ class Run:
 
     def waited_for(self) -> Straggler | None:
         """The rank that held up the others, or None if no one rank stands out from the noise."""
-        return straggler(self._attempts)
+        processes = []
+        for attempt in self._attempts:
+            columns = StepColumns()
+            columns.add(attempt.steps)
+            processes.append((attempt.header, columns.columns()))
+        return straggler(processes)
 
     def __str__(self) -> str:
         return outline(self._totals, self.nesting)

@@ -8,14 +8,19 @@ the others at such a place is late by its own doing.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from typing import NamedTuple
+
+import numpy as np
 
 from steptally import names
-from steptally.analysis.runs.attempts import Attempt, missing_ranks
-from steptally.rows import Step
+from steptally.analysis.runs.columns import Column, Indices, Steps
+from steptally.analysis.runs.gaps import missing_ranks
+from steptally.analysis.runs.rows import Header
+from steptally.callbacks.findings.ranks import Lag
 
 _ALONE = (names.OPTIMIZER, names.OTHER, names.DATA, names.TRANSFER)
 #: The phases up to each meeting: a collective in logging or in the framework's loop; DDP's buffer
@@ -26,8 +31,10 @@ _FEWEST_STEPS = 5
 #: Of the step time. Below it, a rank's lateness and a difference between pauses count as noise.
 _LEAST_SHARE = 0.05
 
-#: One step, as each rank took it.
-Together = Mapping[int, Step]
+#: Of the ranks, that can be late together, as those of one slow host are.
+_LARGEST_GROUP = 0.25
+
+Processes = Sequence[tuple[Header, Steps]]
 
 
 @dataclass(frozen=True)
@@ -41,62 +48,88 @@ class Straggler:
     steps: int
 
 
-def straggler(attempts: Sequence[Attempt]) -> Straggler | None:
-    if missing_ranks(attempts):  # the one that is missing may be the slowest
+class _Together(NamedTuple):
+    """Steps that the same ranks took. Each matrix has a row for each rank."""
+
+    ranks: tuple[int, ...]
+    step_time: Column
+    own: Mapping[str, Column]  #: by phase, less the waiting in it
+
+
+def straggler(processes: Processes) -> Straggler | None:
+    if (found := lag(processes, groups=False)) is None:
         return None
-    steps = _comparable(attempts)
-    if len(steps) < _FEWEST_STEPS:
+    return Straggler(found.ranks[0], found.seconds, found.phase, found.steps)
+
+
+def lag(processes: Processes, groups: bool = True) -> Lag | None:
+    if missing_ranks([header for header, _ in processes]):  # that one may be the slowest
         return None
-    least = _LEAST_SHARE * fmean(step.time or 0.0 for ranks in steps for step in ranks.values())
-    found = [late for leg in _LEGS if (late := _last_to_arrive(steps, leg)) is not None]
+    steps = _comparable(processes)
+    if steps is None or len(steps.step_time) < _FEWEST_STEPS:
+        return None
+    most = max(1, int(_LARGEST_GROUP * len(steps.ranks) * groups))
+    found = [late for leg in _LEGS if (late := _last_to_arrive(steps, leg, most)) is not None]
     latest = max(found, key=lambda late: late.seconds, default=None)
-    return latest if latest is not None and latest.seconds > least else None
+    return latest if latest and latest.seconds > _LEAST_SHARE * latest.step_time else None
 
 
-def _comparable(attempts: Sequence[Attempt]) -> list[Together]:
+def _comparable(processes: Processes) -> _Together | None:
     """The ordinary steps that all ranks began level, of the set of ranks that took the most."""
-    taken: dict[tuple[int, int], dict[int, Step]] = {}
-    ranks_in: dict[int, set[int]] = {}
-    for attempt in attempts:
-        number, rank = attempt.header.attempt, attempt.header.rank
-        for step in attempt.steps:
-            ranks_in.setdefault(number, set()).add(rank)
-            taken.setdefault((number, step.step), {})[rank] = step
-    # Others wait out a rank's longer pause, in that step or the next, and would seem slow for it.
-    uneven = {key for key, ranks in taken.items() if _pauses_differ(ranks)}
-    by_team: dict[frozenset[int], list[Together]] = {}
-    for (number, step_number), ranks in taken.items():
-        level = uneven.isdisjoint([(number, step_number), (number, step_number - 1)])
-        ordinary = all(step.phases and not step.flags for step in ranks.values())
-        if level and ordinary and len(ranks) == len(ranks_in[number]) > 1:
-            by_team.setdefault(frozenset(ranks), []).append(ranks)
-    return max(by_team.values(), key=len, default=[])
-
-
-def _pauses_differ(ranks: Together) -> bool:
-    paused = [(x.end or 0.0) - (x.start or 0.0) - (x.time or 0.0) for x in ranks.values()]
-    return max(paused) - min(paused) > _LEAST_SHARE * max(x.time or 0.0 for x in ranks.values())
-
-
-def _own_time(step: Step, phases: Sequence[str]) -> float:
-    spent = step.phases or {}
-    waited = {names.BACKWARD: step.wait, names.OTHER: step.barrier}
-    return sum(spent.get(phase, 0.0) - (waited.get(phase) or 0.0) for phase in phases)
-
-
-def _last_to_arrive(steps: Sequence[Together], leg: Sequence[str]) -> Straggler | None:
-    times = {rank: [_own_time(ranks[rank], leg) for ranks in steps] for rank in steps[0]}
-    *_, next_slowest, slowest = sorted(times, key=lambda rank: sum(times[rank]))
-    behind = [a - b for a, b in zip(times[slowest], times[next_slowest], strict=True)]
-    # Close to Student's t at one in ten thousand, from five steps on.
-    errors = 3.7 + 16 / (len(steps) - 3.3)
-    if fmean(behind) <= errors * stdev(behind) / math.sqrt(len(steps)):
+    attempts: dict[int, dict[int, Steps]] = {}
+    for header, steps in processes:
+        if steps.phases:
+            attempts.setdefault(header.attempt, {})[header.rank] = steps
+    by_team: dict[tuple[int, ...], list[_Together]] = {}
+    for ranks in attempts.values():
+        if len(ranks) > 1:
+            together = _level_steps(dict(sorted(ranks.items())))
+            by_team.setdefault(together.ranks, []).append(together)
+    if not by_team:
         return None
+    parts = max(by_team.values(), key=lambda parts: sum(len(part.step_time) for part in parts))
+    if len(parts) == 1:
+        return parts[0]
+    own = {phase: np.hstack([part.own[phase] for part in parts]) for phase in names.PHASES}
+    return _Together(parts[0].ranks, np.concatenate([part.step_time for part in parts]), own)
 
-    def lost_in(phase: str) -> float:
-        return sum(
-            _own_time(ranks[slowest], [phase]) - _own_time(ranks[next_slowest], [phase])
-            for ranks in steps
-        )
 
-    return Straggler(slowest, fmean(behind), max(leg, key=lost_in), len(steps))
+def _level_steps(ranks: Mapping[int, Steps]) -> _Together:
+    common = functools.reduce(np.intersect1d, [steps.step for steps in ranks.values()])
+    taken = [(s, np.intersect1d(s.step, common, return_indices=True)[1]) for s in ranks.values()]
+    time = np.array([s.time[rows] for s, rows in taken])
+    paused = np.array([(s.end - s.start)[rows] for s, rows in taken]) - time
+    # Others wait out a rank's longer pause, in that step or the next, and would seem slow for it.
+    uneven = common[np.ptp(paused, axis=0) > _LEAST_SHARE * time.max(axis=0)]
+    usable = ~np.isin(common, np.concatenate([uneven, uneven + 1]))
+    for steps, rows in taken:
+        usable &= (steps.ordinary & ~np.isnan(next(iter(steps.phases.values()))))[rows]
+    own = {
+        phase: np.array([_own_time(steps, phase, rows[usable]) for steps, rows in taken])
+        for phase in names.PHASES
+    }
+    return _Together(tuple(ranks), time[:, usable].mean(axis=0), own)
+
+
+def _own_time(steps: Steps, phase: str, rows: Indices) -> Column:
+    spent = steps.phases[phase][rows] if phase in steps.phases else np.zeros(len(rows))
+    waited = {names.BACKWARD: steps.wait, names.OTHER: steps.barrier}.get(phase)
+    return spent if waited is None else spent - np.nan_to_num(waited[rows])
+
+
+def _last_to_arrive(steps: _Together, leg: Sequence[str], most: int) -> Lag | None:
+    """The ranks beyond the widest gap, if that is clear of the noise."""
+    times = functools.reduce(np.add, [steps.own[phase] for phase in leg])
+    means = times.mean(axis=1)
+    order = np.argsort(-means, kind="stable")
+    late = int(np.argmax(-np.diff(means[order[: most + 1]]))) + 1
+    slowest, least_late, next_slowest = order[0], order[late - 1], order[late]
+    behind, count = times[least_late] - times[next_slowest], len(steps.step_time)
+    # Close to Student's t at one in ten thousand, from five steps on.
+    errors = 3.7 + 16 / (count - 3.3)
+    if behind.mean() <= errors * behind.std(ddof=1) / math.sqrt(count):
+        return None
+    phase = max(leg, key=lambda x: (steps.own[x][slowest] - steps.own[x][next_slowest]).sum())
+    ranks = tuple(steps.ranks[index] for index in order[:late])
+    seconds = float(means[slowest] - means[next_slowest])
+    return Lag(ranks, seconds, phase, count, float(steps.step_time.mean()))

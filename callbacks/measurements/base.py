@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Protocol
 
 from steptally.rows import Row, Step
@@ -10,7 +12,13 @@ from steptally.rows import Row, Step
 
 class Measurement(Protocol):
     def add(self, row: Row) -> None:
-        """Take the next row. Memory must not grow with their number."""
+        """Take the next row that is no step. Memory must not grow with their number."""
+
+    def add_steps(self, steps: Sequence[Step], ordinary: Sequence[Step]) -> None:
+        """Take the next steps, at least one. `ordinary` are those that belong in averages.
+
+        They come many at a time, which is several times quicker. How many must not matter.
+        """
 
     def metrics(self, whole_run: bool) -> dict[str, float]:
         """The metrics of the whole attempt, or of the rows since `next_window`."""
@@ -22,9 +30,18 @@ class Measurement(Protocol):
         """Why a metric of the whole attempt is absent."""
 
 
-def ordinary_time(step: Step) -> float | None:
-    """The step's time, if it belongs in averages."""
-    return None if step.flags else step.time
+def ordinary_steps(steps: Sequence[Step]) -> list[Step]:
+    """Those that belong in averages."""
+    return [step for step in steps if not step.flags and step.time is not None]
+
+
+def times(steps: Sequence[Step]) -> list[float]:
+    return [step.time or 0.0 for step in steps]
+
+
+def added(total: float, more: Sequence[float]) -> float:
+    """One by one, unlike `sum`, so that the last digit is the same however steps are grouped."""
+    return reduce(operator.add, more, total)
 
 
 class Ratio:
@@ -33,11 +50,12 @@ class Ratio:
     def __init__(self) -> None:
         self.top = self.bottom = self._window_top = self._window_bottom = 0.0
 
-    def add(self, top: float, bottom: float = 1.0) -> None:
-        self.top += top
-        self.bottom += bottom
-        self._window_top += top
-        self._window_bottom += bottom
+    def add(self, tops: Sequence[float], bottoms: Sequence[float] | None = None) -> None:
+        """With no bottoms, the ratio is the mean of the tops."""
+        self.top = added(self.top, tops)
+        self.bottom = self.bottom + len(tops) if bottoms is None else added(self.bottom, bottoms)
+        self._window_top += sum(tops)
+        self._window_bottom += len(tops) if bottoms is None else sum(bottoms)
 
     def value(self, whole_run: bool) -> float | None:
         if whole_run:
@@ -56,12 +74,12 @@ class MeanParts:
         self._logged: dict[str, float] = {}
         self._steps = self._logged_steps = 0
 
-    def add(self, *parts: Mapping[str, float] | None) -> None:
-        """The parts of one step."""
-        self._steps += 1
+    def add(self, steps: int, parts: Sequence[Mapping[str, float] | None]) -> None:
+        """The parts of this many steps."""
+        self._steps += steps
         totals = self._totals
-        for amounts in parts:
-            for name, amount in (amounts or {}).items():
+        for amounts in filter(None, parts):
+            for name, amount in amounts.items():
                 totals[name] = totals.get(name, 0.0) + amount
 
     def values(self, whole_run: bool) -> dict[str, float]:

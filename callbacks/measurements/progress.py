@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from steptally import names
-from steptally.callbacks.measurements.base import Ratio, known, ordinary_time
+from steptally.callbacks.measurements.base import Ratio, added, known, times
 from steptally.rows import End, Row, Span, Start, Step
 
 #: Pauses that do not recur.
@@ -17,25 +19,28 @@ class Progress:
         self._step_time = Ratio()
         self._validation_time = Ratio()
         self._start = Start()
-        self._paused = 0.0
+        self._paused = self._rested = 0.0
+        self._stepped = False  #: in this attempt
 
     def add(self, row: Row) -> None:
-        if isinstance(row, Step):
-            if self._step is not None:  # the rest before the first step does not recur
-                self._paused += row.rest or 0.0
-            self._step = row
-            if (seconds := ordinary_time(row)) is not None:
-                self._step_time.add(seconds)
-        elif isinstance(row, Span) and row.pause:
-            before_the_loop = row.resting and self._step is None
+        if isinstance(row, Span) and row.pause:
+            before_the_loop = row.resting and not self._stepped
             if not (before_the_loop or row.name in _ONCE):
                 self._paused += row.time
             if row.name == names.VALIDATION:
-                self._validation_time.add(row.time)
+                self._validation_time.add([row.time])
         elif isinstance(row, Start):
             self._start = row
+            if self._end is not None:  # a record's next attempt
+                self._end, self._paused, self._rested, self._stepped = None, 0.0, 0.0, False
         elif isinstance(row, End):
             self._end = row
+
+    def add_steps(self, steps: Sequence[Step], ordinary: Sequence[Step]) -> None:
+        later = steps if self._stepped else steps[1:]  # the rest before the first does not recur
+        self._rested = added(self._rested, [step.rest for step in later if step.rest])
+        self._step, self._stepped = steps[-1], True
+        self._step_time.add(times(ordinary))
 
     def metrics(self, whole_run: bool) -> dict[str, float]:
         if (step := self._step) is None:
@@ -52,8 +57,8 @@ class Progress:
         step_time = self._step_time.value(True)
         if step_time is None or step.validations_left is None:
             return None
-        if self._start.pauses_recur:
-            step_time += self._paused / (step.step - self._start.step)
+        if self._start.pauses_recur and step.step > self._start.step:
+            step_time += (self._paused + self._rested) / (step.step - self._start.step)
         eta = step.steps_left * step_time
         if not step.validations_left:
             return eta

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from steptally import names
-from steptally.callbacks.measurements.base import Ratio, known, ordinary_time
+from steptally.callbacks.measurements.base import Ratio, known, times
 from steptally.position import add_known
 from steptally.rows import Row, Start, Step
+
+
+def _total(counts: Sequence[int | None]) -> int | None:
+    return None if None in counts else sum(filter(None, counts))
 
 
 class Throughput:
@@ -21,15 +27,15 @@ class Throughput:
     def add(self, row: Row) -> None:
         if isinstance(row, Start):
             self._start, self._samples, self._tokens = row, row.samples, row.tokens
-        elif isinstance(row, Step):
-            replicas = self._start.replicas
-            self._samples = add_known(self._samples, row.samples, replicas)
-            self._tokens = add_known(self._tokens, row.tokens, replicas)
-            if (seconds := ordinary_time(row)) is not None:
-                if row.samples is not None:
-                    self._sample_rate.add(row.samples * replicas, seconds)
-                if row.tokens is not None:
-                    self._token_rate.add(row.tokens * replicas, seconds)
+
+    def add_steps(self, steps: Sequence[Step], ordinary: Sequence[Step]) -> None:
+        replicas = self._start.replicas
+        self._samples = add_known(self._samples, _total([s.samples for s in steps]), replicas)
+        self._tokens = add_known(self._tokens, _total([s.tokens for s in steps]), replicas)
+        sized = [step for step in ordinary if step.samples is not None]
+        self._sample_rate.add([(step.samples or 0) * replicas for step in sized], times(sized))
+        sized = [step for step in ordinary if step.tokens is not None]
+        self._token_rate.add([(step.tokens or 0) * replicas for step in sized], times(sized))
 
     def metrics(self, whole_run: bool) -> dict[str, float]:
         return known(

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from steptally import names
-from steptally.callbacks.measurements.base import MeanParts, Ratio, known, ordinary_time
-from steptally.rows import Compilation, End, Row, Span, Step
+from steptally.callbacks.measurements.base import MeanParts, Ratio, known, times
+from steptally.rows import Compilation, End, Row, Span, Start, Step
 
 
 class Timing:
@@ -12,24 +14,32 @@ class Timing:
         self._step_time = Ratio()
         self._warmup_time: float | None = None
         self._warmup_logged = False
-        self._wall_time = 0.0
+        self._wall_time = self._earlier_wall_time = 0.0
+        self._ended = False
         self._recompilations = 0
         self._phases = MeanParts()
         self._later_flags: set[str] = set()
 
     def add(self, row: Row) -> None:
-        if isinstance(row, Step | Span | End) and row.end is not None:
-            self._wall_time = max(self._wall_time, row.end)  # threads' rows are not in order
-        if not isinstance(row, Step):
-            self._recompilations += isinstance(row, Compilation) and row.cause is not None
-            return
-        if names.WARMUP in row.flags:
-            self._warmup_time = row.time
-        elif row.flags:
-            self._later_flags.update(row.flags)
-        if (seconds := ordinary_time(row)) is not None:
-            self._step_time.add(seconds)
-            self._phases.add(row.phases, row.user_phases)
+        if isinstance(row, Span | End):
+            self._wall_time = max(self._wall_time, row.end or 0.0)  # threads' rows are not in order
+            self._ended |= isinstance(row, End)
+        elif isinstance(row, Compilation):
+            self._recompilations += row.cause is not None
+        elif isinstance(row, Start) and self._ended:  # a record's next attempt
+            self._earlier_wall_time += self._wall_time
+            self._wall_time, self._ended = 0.0, False
+
+    def add_steps(self, steps: Sequence[Step], ordinary: Sequence[Step]) -> None:
+        self._wall_time = max(self._wall_time, *[step.end or 0.0 for step in steps])
+        for step in [step for step in steps if step.flags]:
+            if names.WARMUP in step.flags:
+                self._warmup_time = step.time
+            else:
+                self._later_flags.update(step.flags)
+        self._step_time.add(times(ordinary))
+        self._phases.add(len(ordinary), [step.phases for step in ordinary])
+        self._phases.add(0, [step.user_phases for step in ordinary])
 
     def metrics(self, whole_run: bool) -> dict[str, float]:
         metrics = {names.STEP_TIME: self._step_time.value(whole_run)}
@@ -37,8 +47,8 @@ class Timing:
             metrics[names.WARMUP_TIME] = self._warmup_time
         for phase, spent in self._phases.values(whole_run).items():
             metrics[names.PHASE_TIME + phase] = spent
-        if self._step_time.bottom and self._wall_time:
-            metrics[names.GOODPUT] = min(self._step_time.top / self._wall_time, 1.0)
+        if self._step_time.bottom and (wall_time := self._earlier_wall_time + self._wall_time):
+            metrics[names.GOODPUT] = min(self._step_time.top / wall_time, 1.0)
         metrics[names.RECOMPILATIONS] = self._recompilations or None
         return known(metrics)
 

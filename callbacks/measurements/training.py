@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from steptally import names
 from steptally.callbacks.measurements.base import Ratio, known
@@ -20,16 +20,24 @@ class Training:
         self._stepped = False
 
     def add(self, row: Row) -> None:
-        if isinstance(row, Step | End) and row.peak_memory is not None:
-            # The user may reset the device's statistics; the peak of the run does not fall.
-            self._peak_memory = max(row.peak_memory, self._peak_memory or 0)
-        if isinstance(row, Step):
-            self._stepped = True
-            self._rates = row.learning_rates or {}
-            for name, value in ((names.LOSS, row.loss), (names.GRADIENT_NORM, row.gradient_norm)):
-                if value is not None:
-                    self._means[name].add(value)
-                    self._last[name] = value
+        if isinstance(row, End) and row.peak_memory is not None:
+            self._add_peak(row.peak_memory)
+
+    def add_steps(self, steps: Sequence[Step], ordinary: Sequence[Step]) -> None:
+        self._stepped = True
+        self._rates = steps[-1].learning_rates or {}
+        if peaks := [step.peak_memory for step in steps if step.peak_memory is not None]:
+            self._add_peak(max(peaks))
+        losses = [step.loss for step in steps if step.loss is not None]
+        norms = [step.gradient_norm for step in steps if step.gradient_norm is not None]
+        for name, values in ((names.LOSS, losses), (names.GRADIENT_NORM, norms)):
+            if values:
+                self._means[name].add(values)
+                self._last[name] = values[-1]
+
+    def _add_peak(self, peak: int) -> None:
+        # The user may reset the device's statistics; the peak of the run does not fall.
+        self._peak_memory = max(peak, self._peak_memory or 0)
 
     def metrics(self, whole_run: bool) -> dict[str, float]:
         if whole_run:

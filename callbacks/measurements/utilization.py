@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from steptally import names
-from steptally.callbacks.measurements.base import MeanParts, Ratio, known, ordinary_time
+from steptally.callbacks.measurements.base import MeanParts, Ratio, known, times
 from steptally.flops import TERA, seconds_at_peak
 from steptally.rows import DevicePeak, Row, Step
 from steptally.text import figure
@@ -23,24 +25,37 @@ class Utilization:
     def add(self, row: Row) -> None:
         if isinstance(row, DevicePeak):
             self._peaks[row.dtype], self._peak_tflops[row.dtype] = row, row.tflops
-        if not isinstance(row, Step):
+
+    def add_steps(self, steps: Sequence[Step], ordinary: Sequence[Step]) -> None:
+        counted = [step for step in steps if step.flops is not None]
+        self._unknown_steps += len(steps) - len(counted)
+        if not counted:
             return
-        if row.flops is None:
-            self._unknown_steps += 1
-            return
-        total = sum(row.flops.values())
-        self._flops.add(total)
-        self._modules.add(row.module_flops)
-        self._count_is_given = row.recomputed_flops is None
-        if (seconds := ordinary_time(row)) is None:
-            return
-        self._tflops.add(total / TERA, seconds)
-        if (least := seconds_at_peak(row.flops, self._peak_tflops)) is not None:
-            self._mfu.add(least, seconds)
-            if row.recomputed_flops is not None:
-                again = seconds_at_peak(row.recomputed_flops, self._peak_tflops)
-                if again is not None:
-                    self._hfu.add(least + again, seconds)
+        totals = [sum(step.flops.values()) if step.flops else 0.0 for step in counted]
+        self._flops.add(totals)
+        self._modules.add(len(counted), [step.module_flops for step in counted])
+        self._count_is_given = counted[-1].recomputed_flops is None
+        timed = [step for step in ordinary if step.flops is not None]
+        if len(timed) < len(counted):
+            totals = [sum(step.flops.values()) if step.flops else 0.0 for step in timed]
+        self._tflops.add([total / TERA for total in totals], times(timed))
+        for ratio, least in zip((self._mfu, self._hfu), self._least_times(timed), strict=True):
+            rated = [step for step, time in zip(timed, least, strict=True) if time is not None]
+            ratio.add([time for time in least if time is not None], times(rated))
+
+    def _least_times(self, steps: Sequence[Step]) -> tuple[list[float | None], list[float | None]]:
+        """Each step's seconds at the peak, without and with recomputation."""
+        models, wholes = [], []
+        flops = again = model = whole = None
+        for step in steps:
+            if step.flops != flops or step.recomputed_flops != again:  # most steps are alike
+                flops, again = step.flops, step.recomputed_flops
+                model = seconds_at_peak(flops or {}, self._peak_tflops)
+                extra = None if again is None else seconds_at_peak(again, self._peak_tflops)
+                whole = None if model is None or extra is None else model + extra
+            models.append(model)
+            wholes.append(whole)
+        return models, wholes
 
     def metrics(self, whole_run: bool) -> dict[str, float]:
         if not self._flops.top:

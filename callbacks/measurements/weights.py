@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from steptally import names
 from steptally.counts import ParamCount
-from steptally.rows import Row
+from steptally.rows import Row, Step
 
 
 class Weights:
@@ -20,6 +22,9 @@ class Weights:
                 names.FROZEN_WEIGHTS: row.frozen,
                 **{names.GROUP_WEIGHTS + group: size for group, size in row.groups.items()},
             }
+
+    def add_steps(self, steps: Sequence[Step], ordinary: Sequence[Step]) -> None:
+        pass
 
     def metrics(self, whole_run: bool) -> dict[str, float]:
         return self._metrics

@@ -162,11 +162,16 @@ def test_a_file_cut_at_any_byte_opens_with_the_whole_rows_before_the_cut():
         (b"\x00" * 40, "not JSON"),
         (b'{"kind":"note","text":"\xff"}', "UTF-8"),
         (b"[1]", "no kind"),
-        (b'{"kind":"span","name":"a","pause":false}', "start is missing"),
-        (b'{"kind":"weights","trainable":1,"frozen":0}', "groups is missing"),
-        (b'{"kind":"step","step":"2","axis":1}', "step holds '2' in place of a whole number"),
-        (b'{"kind":"step","step":2,"axis":1,"phases":{"data":null}}', "phases holds None"),
-        (b'{"kind":"step","step":2,"axis":1,"flags":"warmup"}', "in place of a list"),
+        (b'{"kind":"span","name":"a","pause":false}', "missing required field `start`"),
+        (b'{"kind":"weights","trainable":1,"frozen":0}', "missing required field `groups`"),
+        (b'{"kind":"step","step":"2","axis":1}', "expected `int`, got `str` - at `..step`"),
+        (b'{"kind":"step","step":2,"axis":1,"phases":{"data":null}}', "got `null` - at `..phases"),
+        (b'{"kind":"step","step":2,"axis":1,"flags":"warmup"}', "expected `array`"),
+        (b'{"kind":"step","step":2,"axis":1,"time":"nan"}', "got `str` - at `..time`"),
+        (b'{"kind":"step","step":2,"axis":1,"time":NaN}', "at `..time`"),
+        (b'{"kind":"step","step":2,"axis":1,"samples":1%s}' % (b"0" * 400), "at `..samples`"),
+        (b'{"kind":"step","step":2,"axis":1,"loss":"high"}', "at `..loss`"),
+        (b'{"kind":"note","text":"a"}{"kind":"note","text":"b"}', "not JSON"),
         (b'{"kind":"header"}', "files have been joined"),
     ],
 )
@@ -221,9 +226,9 @@ def test_an_editors_changes_and_a_later_releases_additions_are_passed_over():
 
 
 def test_the_row_reader_keeps_no_row():
-    file = write(steps([WORK] * 5000))
+    file = write(steps([WORK] * 100_000))
     tracemalloc.start()
     total = sum(row.time for row in RecordFile(file).rows() if isinstance(row, Step))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert total == approx(20000) and peak < file.stat().st_size / 10
+    assert total == approx(400_000) and peak < file.stat().st_size / 5

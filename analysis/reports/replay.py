@@ -1,0 +1,134 @@
+"""Replays a record through the measurements that ran live, and so makes its digest."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from steptally.analysis.reports.digest import Digest, Process, Rank, State
+from steptally.analysis.reports.totals import set_up, summed_throughput, wall_time
+from steptally.analysis.runs.attempts import Attempt, Batch, by_rank, open_run
+from steptally.analysis.runs.files import common_folder
+from steptally.analysis.runs.gaps import notes_on
+from steptally.analysis.runs.gathering import SpanColumns, StepColumns
+from steptally.analysis.runs.waiting import lag
+from steptally.callbacks.findings.ranks import findings
+from steptally.callbacks.guard import Guard
+from steptally.callbacks.ledger import Ledger
+from steptally.callbacks.options import Part
+from steptally.rows import DevicePeak, End, Row, Span, Start
+
+
+class _RankReplay:
+    def __init__(self, attempts: Sequence[Attempt]) -> None:
+        self.attempts = attempts
+        self._columns = [(StepColumns(), SpanColumns()) for _ in attempts]
+        self._reading = 0  #: the attempts before this one are done with
+        self._ledger: Ledger | None = None
+
+    @property
+    def ledger(self) -> Ledger:
+        """Made once the start row, which says what was measured, has been read."""
+        if self._ledger is None:
+            named = self.attempts[self._reading].start.parts
+            parts = [part for part in Part if named is None or str(part.name).lower() in named]
+            self._ledger = Ledger(functools.reduce(operator.or_, parts, Part(0)), Guard())
+        return self._ledger
+
+    def read_on(self) -> None:
+        while True:
+            attempt = self.attempts[self._reading]
+            for batch in attempt.batches():
+                self._take(batch, *self._columns[self._reading])
+            if attempt is self.attempts[-1]:
+                return
+            self.ledger.add(End(False, attempt.length))  # a killed attempt has none of its own
+            self._reading += 1
+
+    def _take(self, batch: Batch, steps: StepColumns, spans: SpanColumns) -> None:
+        # A peak is the one kind of row that the steps after it need.
+        self._add([*batch.before, *(x for x in batch.after if isinstance(x, DevicePeak))], spans)
+        if batch.steps:
+            self.ledger.measure(batch.steps)
+            steps.add(batch.steps)
+        self._add([row for row in batch.after if not isinstance(row, DevicePeak | Start)], spans)
+
+    def _add(self, rows: Sequence[Row], columns: SpanColumns) -> None:
+        spans = [row for row in rows if isinstance(row, Span)]
+        columns.add(spans)
+        # Of the user's phases, a measurement needs only the latest end: the steps have the rest.
+        latest = max(spans, key=operator.attrgetter("end"), default=None)
+        for row in rows:
+            if not isinstance(row, Span) or row.pause or row is latest:
+                self.ledger.add(row)
+
+    def rank(self) -> Rank:
+        processes = tuple(
+            Process(
+                attempt.header,
+                attempt.start,
+                attempt.origin,
+                attempt.length,
+                attempt.repeats.time,
+                steps.columns(),
+                spans.columns(),
+            )
+            for attempt, (steps, spans) in zip(self.attempts, self._columns, strict=True)
+        )
+        return Rank(self.attempts[0].header.rank, processes, self.ledger.summary())
+
+
+class Replay:
+    """Each call of `digest` reads only what was added since the last, so it can follow a run."""
+
+    def __init__(self, run: str | os.PathLike[str]) -> None:
+        self._run = run
+        self._plan: list[tuple[Path, float, list[tuple[int, range]]]] = []
+        self._ranks: list[_RankReplay] = []
+
+    def digest(self) -> Digest:
+        fresh, headless = open_run(self._run)
+        plan = [(x.file.path, x.header.wall_time, x.repeats.later) for x in fresh]
+        growing = any(attempt.shares_rank for attempt in fresh)  # and not only in its last file
+        if plan != self._plan or growing:
+            self._plan, self._ranks = plan, [_RankReplay(own) for own in by_rank(fresh).values()]
+        for replay in self._ranks:
+            replay.read_on()
+        return _digest(self._ranks, headless)
+
+
+def _digest(replays: Sequence[_RankReplay], headless: Sequence[Path]) -> Digest:
+    attempts = [attempt for replay in replays for attempt in replay.attempts]
+    ranks = tuple(replay.rank() for replay in replays)
+    trainers = [rank for rank in ranks if any(len(process.steps) for process in rank.processes)]
+    lead = (trainers or ranks)[0]
+    every = {replay.attempts[0].header.rank: replay.ledger.symptoms() for replay in replays}
+    symptoms = {r.number: own for r in trainers or [lead] if (own := every[r.number]) is not None}
+    summary = dict(lead.summary)
+    notes = [*notes_on(attempts, headless), *summary.pop("notes")]
+    notes += summed_throughput(summary, trainers)
+    late = lag([(p.header, p.steps) for rank in ranks for p in rank.processes])
+    return Digest(
+        path=common_folder([attempt.file.path for attempt in attempts]),
+        state=_state(attempts),
+        ranks=ranks,
+        lead=lead,
+        summary={**summary, "notes": notes},
+        findings=tuple(findings(symptoms, late)),
+        count=symptoms[lead.number].count if lead.number in symptoms else None,
+        setup=set_up(lead),
+        wall_time=wall_time(lead),
+    )
+
+
+def _state(attempts: Sequence[Attempt]) -> State:
+    """Of each rank's last attempt, unless a later attempt went on without that rank."""
+    size = max(attempts, key=lambda attempt: attempt.header.wall_time).header.world_size
+    last = {attempt.header.rank: attempt.end for attempt in attempts}
+    ends = [end for rank, end in last.items() if rank < size] or list(last.values())
+    if any(end is not None and not end.completed for end in ends):
+        return "failed"
+    return "open" if None in ends else "finished"

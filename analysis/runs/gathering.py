@@ -1,0 +1,135 @@
+"""Gathers rows into columns as they stream by."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import Any, Literal
+
+import numpy as np
+
+from steptally import names
+from steptally.analysis.runs.columns import Column, Indices, Label, Spans, Sparse, Steps
+from steptally.rows import Span, Step
+
+_SCALARS = (
+    "start",
+    "end",
+    "time",
+    "batches",
+    "samples",
+    "tokens",
+    "loss",
+    "wait",
+    "barrier",
+    "memory",
+)
+
+
+class _Growing:
+    """A column that takes no memory until it has a value."""
+
+    def __init__(self, blank: float) -> None:
+        self._blank = blank
+        self._chunks: list[Column] = []
+        self._size = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._chunks)
+
+    def put(self, at: int, values: Sequence[float | None]) -> None:
+        if at > self._size:
+            self._chunks.append(np.full(at - self._size, self._blank))
+        self._chunks.append(np.array(values, dtype=np.float64))  # None becomes NaN
+        self._size = at + len(values)
+
+    def column(self, size: int) -> Column:
+        if not self._chunks:
+            return np.broadcast_to(np.float64(self._blank), size)
+        self.put(size, [])
+        self._chunks = [np.concatenate(self._chunks)]
+        return self._chunks[0]
+
+
+def _indices(values: array[int]) -> Indices:
+    return np.array(values, dtype=np.int64)
+
+
+class StepColumns:
+    def __init__(self) -> None:
+        self._step = array("q")
+        self._scalars = {name: _Growing(math.nan) for name in (*_SCALARS, "flops")}
+        self._phases = {name: _Growing(0.0) for name in names.PHASES}
+        self._phaseless = array("q")
+        self._flags: defaultdict[str, array[int]] = defaultdict(lambda: array("q"))
+        self._user_phases: defaultdict[str, tuple[array[int], array[float]]] = defaultdict(
+            lambda: (array("q"), array("d"))
+        )
+
+    def add(self, steps: Sequence[Step]) -> None:
+        at = len(self._step)
+        self._step.fromlist([step.step for step in steps])
+        for name in _SCALARS:
+            self._put(name, at, list(map(attrgetter(name), steps)))
+        self._put("flops", at, [sum(s.flops.values()) if s.flops else None for s in steps])
+        phases = [step.phases or {} for step in steps]
+        for name in self._phases.keys() & set().union(*phases):
+            self._phases[name].put(at, [spent.get(name, 0.0) for spent in phases])
+        for row, step in enumerate(steps, at):
+            if not step.phases:
+                self._phaseless.append(row)
+            for flag in step.flags:
+                self._flags[flag].append(row)
+            if step.user_phases:
+                for name, seconds in step.user_phases.items():
+                    rows, amounts = self._user_phases[name]
+                    rows.append(row)
+                    amounts.append(seconds)
+
+    def _put(self, name: str, at: int, values: list[Any]) -> None:
+        if values and (values[0] is not None or values.count(None) < len(values)):
+            self._scalars[name].put(at, values)
+
+    def columns(self) -> Steps:
+        size = len(self._step)
+        phases = {name: column.column(size) for name, column in self._phases.items() if column}
+        for column in phases.values():
+            column[_indices(self._phaseless)] = math.nan
+        return Steps(
+            step=_indices(self._step),
+            **{name: column.column(size) for name, column in self._scalars.items()},
+            phases=phases,
+            user_phases={
+                name: Sparse(_indices(rows), np.array(seconds))
+                for name, (rows, seconds) in self._user_phases.items()
+            },
+            flags={flag: _indices(rows) for flag, rows in self._flags.items()},
+        )
+
+
+def kind_of(span: Span) -> Literal["phase", "pause", "timer"]:
+    return "timer" if span.timer else "pause" if span.pause else "phase"
+
+
+class SpanColumns:
+    def __init__(self) -> None:
+        self._labels: dict[tuple[Any, ...], int] = {}
+        self._label = array("q")
+        self._start, self._end, self._time = array("d"), array("d"), array("d")
+
+    def add(self, spans: Iterable[Span]) -> None:
+        labels = self._labels
+        for span in spans:
+            label = span.name, span.parent, span.thread, kind_of(span), bool(span.resting)
+            self._label.append(labels.setdefault(label, len(labels)))
+            self._start.append(span.start)
+            self._end.append(span.end)
+            self._time.append(span.time)
+
+    def columns(self) -> Spans:
+        labels = tuple(Label(*label) for label in self._labels)
+        times = map(np.array, (self._start, self._end, self._time))
+        return Spans(labels, _indices(self._label), *times)

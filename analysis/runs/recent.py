@@ -1,0 +1,41 @@
+"""Who was waited for, from the ends of the ranks' files: bounded, for the end of training."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+from steptally.analysis.runs.fields import StepStruct
+from steptally.analysis.runs.gathering import StepColumns
+from steptally.analysis.runs.rows import RecordFile
+from steptally.analysis.runs.waiting import lag
+from steptally.callbacks.findings.ranks import Lag
+from steptally.record import file_name
+from steptally.rows import End
+
+_MOST_BYTES = 32 * 2**20  #: over all ranks
+#: Ranks end together, but each writes its last rows only then.
+_PATIENCE_SECONDS = 0.5
+
+
+def recent_lag(folder: Path, attempt: int, world_size: int) -> Lag | None:
+    """None also where the other ranks' files are not here, as without a shared file system."""
+    paths = [folder / file_name(rank, attempt) for rank in range(world_size)]
+    if not all(path.exists() for path in paths):
+        return None
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    processes = []
+    for file in map(RecordFile, paths):
+        if file.header is None:
+            return None
+        while time.monotonic() < deadline and not _has_ended(file):
+            time.sleep(0.02)
+        columns = StepColumns()
+        for structs in file.tail(_MOST_BYTES // world_size).structs():
+            columns.add([row for row in structs if type(row) is StepStruct])
+        processes.append((file.header, columns.columns()))
+    return lag(processes)
+
+
+def _has_ended(file: RecordFile) -> bool:
+    return any(isinstance(row, End) for row in file.tail(2**10).rows())

@@ -1,0 +1,90 @@
+"""Findings of steps that ran, and did not train what they were meant to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from steptally.callbacks.findings.finding import Finding
+from steptally.callbacks.findings.symptoms import Symptoms
+from steptally.counts import listed
+from steptally.rows import Stall
+from steptally.text import several
+
+_NAMES_SHOWN = 4
+_NAMES_KEPT = 64
+
+
+def nan_loss(symptoms: Symptoms) -> Iterator[Finding]:
+    if (seen := symptoms.divergence) is None:
+        return
+    outcome = "It was finite again afterwards" if seen.recovered else "It has not recovered"
+    advice = (
+        "Look at the batch of that step for an empty target or a value that is not finite."
+        if seen.recovered
+        else f"Go back to a checkpoint from before step {seen.first_step:,}. Check that step's "
+        "batch, lower the learning rate, clip the gradients, or use bf16 in place of fp16."
+    )
+    yield Finding(
+        "nan_loss",
+        f"The loss became {seen.first_loss} at step {seen.first_step:,}",
+        f"It is not finite in {seen.steps:,} of {several(symptoms.steps, 'step')}. {outcome}.",
+        seen.time or None,
+        "the steps with such a loss",
+        advice,
+        figures={"first_step": seen.first_step, "steps": seen.steps, "recovered": seen.recovered},
+    )
+
+
+def unoptimized_weights(symptoms: Symptoms) -> Iterator[Finding]:
+    if symptoms.count is None or not (paths := symptoms.count.unoptimized):
+        return
+    yield Finding(
+        "unoptimized_weights",
+        f"No optimizer holds {several(len(paths), 'tensor')} with gradients turned on",
+        f"These never change: {listed(paths)}.",
+        None,
+        "the whole run if they were meant to train, and else the time for their gradients",
+        "Add them to an optimizer, or freeze them with requires_grad_(False).",
+        figures={"tensors": len(paths), "names": list(paths[:_NAMES_KEPT])},
+    )
+
+
+def stalled_weights(symptoms: Symptoms) -> Iterator[Finding]:
+    for stall in symptoms.stalls.values():
+        if not stall.weights:
+            continue
+        trainable = max(symptoms.count.trainable if symptoms.count else 0, stall.weights)
+        share = stall.weights / trainable
+        title, evidence, advice = _texts(stall)
+        percent = f"{share:.1%}" if share >= 0.001 else "under 0.1%"
+        yield Finding(
+            "stalled_weights",
+            title.format(f"{stall.weights:,} trainable weights ({percent})"),
+            evidence,
+            share * symptoms.step_time or None,
+            "their share of the steps, by the count of weights",
+            advice,
+            figures={k: v for k, v in stall._asdict().items() if v is not None},
+        )
+
+
+def _texts(stall: Stall) -> tuple[str, str, str]:
+    shown = stall.names[:_NAMES_SHOWN]
+    more = f" and {stall.tensors - len(shown):,} more" if stall.tensors > len(shown) else ""
+    which = ", ".join(shown) + more if shown else several(stall.tensors, "tensor")
+    sample = f"In a sample of {several(stall.steps, 'step')} up to step {stall.step:,}"
+    if stall.cause == "no_gradient":
+        return (
+            "{} get no gradient",
+            f"{sample}, none reached {which}.",
+            "If they should train, look for a detach, a no_grad or an unused output between them "
+            "and the loss. If not, freeze them.",
+        )
+    moved = "hardly any" if stall.moved is None else f"only {stall.moved:.0%}"
+    return (
+        "The updates of {} round away",
+        f"{sample}, {moved} of the elements changed in {which}. The updates are too small for "
+        f"{stall.dtype or 'their dtype'} to hold.",
+        "Keep the trainable weights in fp32 and use mixed precision, or use an optimizer with "
+        "Kahan summation or stochastic rounding.",
+    )

@@ -1,0 +1,96 @@
+"""The findings of a whole job, from those of each rank and the lag between them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from steptally import names
+from steptally.callbacks.findings import drift, learning, waste
+from steptally.callbacks.findings.finding import Finding
+from steptally.callbacks.findings.symptoms import Symptoms
+from steptally.text import rank_list, seconds, several
+
+_RULES = (
+    learning.nan_loss,
+    waste.input_bound,
+    waste.recompilation,
+    waste.heavy_pauses,
+    learning.stalled_weights,
+    learning.unoptimized_weights,
+    drift.slowdown,
+)
+
+#: Rank 0 logs and draws the progress bar, which can put it behind by less than this.
+_LAG_SHARE, _LAG_SECONDS = 0.1, 0.002
+_ADVICE = {
+    names.DATA: "Look at its share of the data, its loader's workers and its host's disk and CPUs.",
+    names.OTHER: "Look for work that the other ranks do not have, such as logging or printing.",
+}
+_DEVICE_ADVICE = (
+    "Look for larger or longer batches there, and balance them. If they are alike, its device is "
+    "slow or shared: check its clocks, or replace the host."
+)
+
+
+@dataclass(frozen=True)
+class Lag:
+    """Ranks for which the others waited."""
+
+    ranks: tuple[int, ...]  #: the slowest first
+    seconds: float  #: per step, behind the slowest of the other ranks
+    phase: str  #: where they lost the most
+    steps: int  #: how many were compared
+    step_time: float
+
+
+def findings(ranks: Mapping[int, Symptoms], lag: Lag | None = None) -> list[Finding]:
+    """The costliest first. `ranks` are those that trained."""
+    alike: dict[tuple[str, object], dict[int, Finding]] = {}
+    for rank, symptoms in ranks.items():
+        for finding in (finding for rule in _RULES for finding in rule(symptoms)):
+            variety = finding.figures.get("of") or finding.figures.get("cause")
+            alike.setdefault((finding.kind, variety), {})[rank] = finding
+    found = [] if lag is None else list(_straggler(lag))
+    if lag is not None and found and lag.phase == names.DATA:
+        starved = alike.get((waste.INPUT_BOUND, None), {})
+        if starved.keys() <= set(lag.ranks):  # then it is one fault, and not two
+            starved.clear()
+    found += [_as_one(by_rank, len(ranks)) for by_rank in alike.values() if by_rank]
+    return sorted(found, key=lambda finding: -(finding.seconds or 0.0))
+
+
+def _as_one(by_rank: Mapping[int, Finding], everyone: int) -> Finding:
+    """Ranks run side by side, so their times do not add up."""
+    if len(by_rank) == everyone:
+        return next(iter(by_rank.values()))
+    rank, worst = max(by_rank.items(), key=lambda item: item[1].seconds or 0.0)
+    where = f"Seen on {rank_list(sorted(by_rank))}."
+    if len(by_rank) > 1:
+        where += f" The figures are rank {rank}'s."
+    return dataclasses.replace(worst, evidence=f"{where} {worst.evidence}", rank=rank)
+
+
+def _straggler(lag: Lag) -> Iterator[Finding]:
+    if lag.seconds < max(_LAG_SHARE * lag.step_time, _LAG_SECONDS) or lag.step_time <= 0:
+        return
+    late: Sequence[int] = sorted(lag.ranks)
+    share = lag.seconds / lag.step_time
+    yield Finding(
+        "straggler",
+        f"The other ranks wait for {rank_list(late)}, slow in {lag.phase}",
+        f"Over {several(lag.steps, 'step')}, rank {lag.ranks[0]} was {seconds(lag.seconds)} a step "
+        f"behind the slowest of the others, which is {share:.0%} of the step time.",
+        lag.seconds * lag.steps,
+        "for which the other ranks waited in those steps",
+        _ADVICE.get(lag.phase, _DEVICE_ADVICE),
+        rank=lag.ranks[0],
+        figures={
+            "ranks": list(late),
+            "phase": lag.phase,
+            "share": share,
+            "seconds_per_step": lag.seconds,
+            "steps": lag.steps,
+        },
+    )

@@ -1,0 +1,31 @@
+"""Findings as text, at the end of training and in the report."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+
+from steptally.callbacks.findings.finding import Finding
+from steptally.text import duration, printable
+
+
+def at_stake(finding: Finding) -> str:
+    if finding.seconds is None:
+        return finding.stake
+    return f"{duration(finding.seconds)}, {finding.stake}"
+
+
+def findings_text(findings: Sequence[Finding]) -> str:
+    lines = []
+    for number, finding in enumerate(findings, 1):
+        lines.append(printable(f"  {number}. {finding.title} ({finding.kind})"))
+        for text in (finding.evidence, f"At stake: {at_stake(finding)}.", finding.advice):
+            lines += textwrap.wrap(
+                printable(text),
+                79,
+                initial_indent=" " * 5,
+                subsequent_indent=" " * 5,
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+    return "\n".join(lines)
