@@ -1,5 +1,7 @@
 """What a run left behind, turned into answers. It needs no framework and no GPU."""
 
+from steptally.analysis.comparisons.changes import Change
+from steptally.analysis.comparisons.comparison import Comparison, compare
 from steptally.analysis.errors import AnalysisError
 from steptally.analysis.kernels.result import Kernel, Unmatched, Utilization
 from steptally.analysis.kernels.weighting import nsight
@@ -11,6 +13,8 @@ from steptally.callbacks.findings.finding import Finding
 
 __all__ = [
     "AnalysisError",
+    "Change",
+    "Comparison",
     "Event",
     "Finding",
     "Kernel",
@@ -19,6 +23,7 @@ __all__ = [
     "Straggler",
     "Unmatched",
     "Utilization",
+    "compare",
     "load",
     "nsight",
     "report",

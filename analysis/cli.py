@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import io
 import os
 import sys
 from collections.abc import Sequence
 
 from steptally import __version__
-from steptally.analysis.errors import AnalysisError
+from steptally.analysis.comparisons import command as compare
+from steptally.analysis.errors import AnalysisError, CheckFailed
 from steptally.analysis.kernels import command as nsight
 from steptally.analysis.reports import command as report
 from steptally.text import printable
 
 #: Each has HELP, `add_options(parser)`, and `execute(options)`, which returns the text to print.
-COMMANDS = {"report": report, "nsight": nsight}
+COMMANDS = {"report": report, "compare": compare, "nsight": nsight}
 
+_CHECK_FAILED = 3  # 1 is for errors, and argparse has 2
 # What a shell reports for a program that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
@@ -40,6 +43,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         print(COMMANDS[options.command].execute(options), flush=True)
+    except CheckFailed as failure:
+        with contextlib.suppress(BrokenPipeError):
+            print(failure.result, flush=True)
+        print(f"steptally: {failure}", file=sys.stderr)
+        return _CHECK_FAILED
     except BrokenPipeError:
         # Python flushes once more on its way out, and would complain then.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -21,5 +21,9 @@ def aligned(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[s
     return lines
 
 
+def as_sections(sections: dict[str, list[str]]) -> list[str]:
+    return ["\n".join([title, *lines]) for title, lines in sections.items() if lines]
+
+
 def as_json(value: Any) -> str:
     return json.dumps(spell_non_finite(value), indent=2, allow_nan=False)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from steptally import names
 from steptally.analysis.reports.digest import Digest, Rank
 from steptally.analysis.reports.statistics import spread
-from steptally.analysis.text import aligned
+from steptally.analysis.text import aligned, as_sections
 from steptally.callbacks.findings.text import findings_text
 from steptally.callbacks.tables import (
     flop_lines,
@@ -38,10 +38,6 @@ def report_text(digest: Digest) -> str:
         "Notes": [note_text(note, "  - ") for note in summary["notes"]],
     }
     return "\n\n".join([opening(digest), *as_sections(sections)])
-
-
-def as_sections(sections: dict[str, list[str]]) -> list[str]:
-    return ["\n".join([title, *lines]) for title, lines in sections.items() if lines]
 
 
 def opening(digest: Digest, state: str | None = None) -> str:

@@ -15,7 +15,7 @@ from steptally import names
 from steptally.analysis.reports import terminal
 from steptally.analysis.reports.digest import Digest
 from steptally.analysis.reports.replay import Replay
-from steptally.analysis.text import aligned
+from steptally.analysis.text import aligned, as_sections
 from steptally.callbacks.findings.text import findings_text
 from steptally.callbacks.tables import throughput_lines
 from steptally.text import duration, progress_text, seconds
@@ -99,7 +99,7 @@ class _Screen:
             "Pace": aligned(pace, left=(0, 2)),
             "Step time": terminal.phase_table(digest),
         }
-        text = "\n".join([terminal.opening(digest, state), *terminal.as_sections(sections)])
+        text = "\n".join([terminal.opening(digest, state), *as_sections(sections)])
         width, height = shutil.get_terminal_size()
         self._stream.write(_CLEAR + "\n".join(line[:width] for line in text.split("\n")[:height]))
         self._stream.flush()

@@ -1,0 +1,96 @@
+"""Each metric of one run beside the other's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from steptally import names
+from steptally.analysis.comparisons.noise import Noise, interval, noise_of
+from steptally.analysis.reports.digest import Digest
+from steptally.analysis.runs.columns import Column
+
+#: The column that each is a rate of.
+_RATES = {
+    names.SAMPLES_PER_SECOND: "samples",
+    names.TOKENS_PER_SECOND: "tokens",
+    names.TFLOPS: "flops",
+    names.MFU: "flops",
+}
+#: In the order in which they are shown. One that ends in a slash stands for all that begin so.
+_COMPARED = (
+    names.STEP_TIME,
+    names.PHASE_TIME,
+    *_RATES,
+    names.GOODPUT,
+    names.PEAK_MEMORY,
+    names.FLOPS_PER_STEP,
+    names.TOTAL_WEIGHTS,
+    names.GROUP_WEIGHTS,
+    names.FROZEN_WEIGHTS,
+    "steps",
+    names.SAMPLES,
+    names.TOKENS,
+)
+_MOST_OWN_PHASES = 100
+
+
+@dataclass(frozen=True)
+class Change:
+    """Each change is a share of `a`, so 0.05 is 5% more. None stands for unknown."""
+
+    a: float | None
+    b: float | None
+    change: float | None = None
+    #: The ends of the change's 95% interval. A count has none, and neither has a very short run.
+    low: float | None = None
+    high: float | None = None
+
+    def inverse(self) -> Change:
+        """From a rate to the time for each unit."""
+        a, b = (1 / value if value else None for value in (self.a, self.b))
+        ends = (self.change, self.high, self.low)
+        return Change(a, b, *(None if x is None or x <= -1 else 1 / (1 + x) - 1 for x in ends))
+
+
+def changes(a: Digest, b: Digest) -> dict[str, Change]:
+    return {name: _change(name, a, b) for name in _compared(a, b)}
+
+
+def _compared(a: Digest, b: Digest) -> Iterator[str]:
+    either = {**a.summary, **b.summary}
+    for name in _COMPARED:
+        if name == names.PHASE_TIME:
+            own = (*a.user_phases[:_MOST_OWN_PHASES], *b.user_phases[:_MOST_OWN_PHASES])
+            phases = dict.fromkeys((*names.PHASES, *own))
+            yield from (name + phase for phase in phases if name + phase in either)
+        elif name.endswith("/"):
+            yield from (key for key in either if key.startswith(name))
+        elif name in either:
+            yield name
+
+
+def _change(name: str, a: Digest, b: Digest) -> Change:
+    before, after = a.summary.get(name), b.summary.get(name)
+    if before is None or after is None or not before:
+        return Change(before, after, 0.0 if before == after else None)
+    ratio = after / before
+    if (noise_a := _noise(name, a)) is None or (noise_b := _noise(name, b)) is None:
+        return Change(before, after, ratio - 1)
+    low, high = interval(ratio, noise_a, noise_b)
+    return Change(before, after, ratio - 1, low - 1, high - 1)
+
+
+def _noise(name: str, run: Digest) -> Noise | None:
+    """From one rank: ranks that wait for each other are no independent samples."""
+    rank = run.lead
+    if name in _RATES:
+        every = [process.steps for process in rank.processes]
+        counts: Column = np.concatenate([getattr(s, _RATES[name])[s.ordinary] for s in every])
+        return noise_of(counts, rank.times())
+    if name == names.STEP_TIME or name.startswith(names.PHASE_TIME):
+        times = rank.times(None if name == names.STEP_TIME else name.removeprefix(names.PHASE_TIME))
+        return noise_of(times, np.ones(len(times)))
+    return None

@@ -1,0 +1,43 @@
+"""Intervals by the method of batch means.
+
+Neighbouring steps are alike, since a machine's speed drifts. Taken one by one, a million of them
+would claim a precision that a second run does not bear out. So a run is cut into a few long
+stretches, and the noise is the scatter between those.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from steptally.analysis.runs.columns import Column
+
+FEWEST_STEPS = 4
+_STRETCHES = 6
+#: Student's t for 95% on two sides, by the degrees of freedom.
+_T = {3: 3.182, 4: 2.776, 5: 2.571}
+
+
+class Noise(NamedTuple):
+    error: float  #: the standard error, as a share of the value
+    freedom: int
+
+
+def noise_of(tops: Column, bottoms: Column) -> Noise | None:
+    """Of the sum of the tops over the sum of the bottoms, with one of each for a step."""
+    known = ~np.isnan(tops + bottoms)
+    tops, bottoms = tops[known], bottoms[known]
+    if len(tops) < FEWEST_STEPS or min(tops.sum(), bottoms.sum()) <= 0:
+        return None
+    count = min(_STRETCHES, len(tops))
+    excess = tops / tops.sum() - bottoms / bottoms.sum()
+    parts = np.array([part.sum() for part in np.array_split(excess, count)])
+    return Noise(math.sqrt(count) * float(parts.std(ddof=1)), count - 1)
+
+
+def interval(ratio: float, a: Noise, b: Noise) -> tuple[float, float]:
+    """Around the ratio of two values, and so never below zero."""
+    spread = math.exp(_T[min(a.freedom, b.freedom)] * math.hypot(a.error, b.error))
+    return ratio / spread, ratio * spread
