@@ -1,20 +1,30 @@
 """What a run left behind, turned into answers. It needs no framework and no GPU."""
 
+from steptally.analysis.comparisons.changes import Change
+from steptally.analysis.comparisons.comparison import Comparison, compare
 from steptally.analysis.errors import AnalysisError
 from steptally.analysis.kernels.result import Kernel, Unmatched, Utilization
 from steptally.analysis.kernels.weighting import nsight
+from steptally.analysis.reports.report import Report, report
 from steptally.analysis.runs.events import Event
 from steptally.analysis.runs.run import Run, load
 from steptally.analysis.runs.waiting import Straggler
+from steptally.callbacks.findings.finding import Finding
 
 __all__ = [
     "AnalysisError",
+    "Change",
+    "Comparison",
     "Event",
+    "Finding",
     "Kernel",
+    "Report",
     "Run",
     "Straggler",
     "Unmatched",
     "Utilization",
+    "compare",
     "load",
     "nsight",
+    "report",
 ]
