@@ -16,7 +16,7 @@ from steptally.analysis.kernels import command as nsight
 from steptally.analysis.reports import command as report
 from steptally.text import printable
 
-#: Each has HELP, `add_options(parser)`, and `execute(options)`, which returns the text to print.
+#: Each has HELP, `add_options(parser)`, and `execute(options)`, which returns any text to print.
 COMMANDS = {"report": report, "compare": compare, "nsight": nsight}
 
 _CHECK_FAILED = 3  # 1 is for errors, and argparse has 2
@@ -42,7 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        print(COMMANDS[options.command].execute(options), flush=True)
+        if (text := COMMANDS[options.command].execute(options)) is not None:
+            print(text, flush=True)
     except CheckFailed as failure:
         with contextlib.suppress(BrokenPipeError):
             print(failure.result, flush=True)

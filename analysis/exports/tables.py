@@ -28,7 +28,7 @@ def rows_by_file(digest: Digest) -> Iterator[tuple[str, str]]:
 
 def _of_steps(process: Process, place: str, flags: dict[int, str]) -> Iterator[tuple[str, str]]:
     steps = process.steps
-    columns = [("step", "step", None, steps.time)]
+    columns = [("step", "step", "", steps.time)]
     columns += [(name, "standard", "step", seconds) for name, seconds in steps.phases.items()]
     for part in chunks(len(steps)):
         starts, ends = _unix(process, steps.start[part]), _unix(process, steps.end[part])

@@ -11,9 +11,10 @@ import numpy as np
 from steptally.analysis.page import palette
 from steptally.analysis.page.markup import Section, caption, omission, plot
 from steptally.analysis.page.thinning import Points, bucket_width, outline
-from steptally.analysis.page.units import counted, duration
+from steptally.analysis.page.units import duration
 from steptally.analysis.reports.digest import Digest, Rank
 from steptally.analysis.runs.columns import Column, Steps
+from steptally.text import several
 
 _BUCKETS = 4000
 _MARKERS = 300
@@ -71,7 +72,7 @@ class Curves:
         gaps = None
         if len(lacking):
             gaps = (
-                f"Not drawn: {counted(len(lacking), 'step')} with a loss that is NaN, infinite or "
+                f"Not drawn: {several(len(lacking), 'step')} with a loss that is NaN, infinite or "
                 f"unknown, the first being step {lacking[0]:,}."
             )
         body = [plot("loss"), omission(gaps, self._thinned("lowest and the highest"))]
@@ -98,7 +99,7 @@ class Curves:
 
     def _data(self, lead: Points, others: Points, alone: str, most: str) -> dict[str, Any]:
         name = f"rank {self._digest.lead.number}" if self._others else alone
-        rest = f"{most} of the other {counted(len(self._others), 'rank')}"
+        rest = f"{most} of the other {several(len(self._others), 'rank')}"
         if len(self._others) == 1:
             rest = f"rank {self._others[0].number}"
         return {

@@ -18,10 +18,11 @@ from steptally.analysis.page.markup import (
     swatch,
     tag,
 )
-from steptally.analysis.page.units import counted, duration
+from steptally.analysis.page.units import duration
 from steptally.analysis.reports.digest import Digest
 from steptally.analysis.reports.statistics import spread_of
 from steptally.analysis.runs.columns import Column
+from steptally.text import several
 
 _BINS = 40
 _OWN = 16
@@ -36,14 +37,15 @@ def histograms(
     # Each sort gets half of the room, and what the other leaves.
     shown_spans = spans[: max(_OWN // 2, _OWN - len(user_phases))]
     shown_phases = user_phases[: _OWN - len(shown_spans)]
-    cells, charts = [], []
+    cells = []
+    charts: list[dict[str, Any]] = []
     for name, kind, colour, times in _samples(digest, shown_phases, shown_spans, colours):
         noun = "event" if kind else "step"
         times = times[np.isfinite(times)]
         if not len(ran := times[times > 0]) or (spread := spread_of(times)) is None:
             continue
         figures = f"mean {duration(spread.mean)} · median {duration(spread.median)}"
-        count = counted(len(times), noun)
+        count = several(len(times), noun)
         if len(ran) < len(times):
             count += f"; {len(times) - len(ran):,} at 0 are not drawn"
         cells.append(
@@ -67,7 +69,7 @@ def histograms(
             "A dot stands for a bar too low to see.",
         ),
         tag("div", *cells, kind="histograms"),
-        omission(f"Not drawn: {counted(more, 'shorter phase')}. --csv has them all." * (more > 0)),
+        omission(f"Not drawn: {several(more, 'shorter phase')}. --csv has them all." * (more > 0)),
     ]
     return Section("histograms", "Spread of each phase", body, {"charts": charts})
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from steptally import names
 from steptally.analysis.page.markup import Html, clipped, omission, tag
-from steptally.analysis.page.units import counted, duration, memory, share
+from steptally.analysis.page.units import duration, share
 from steptally.analysis.reports.digest import Digest
 from steptally.callbacks.findings.finding import Finding
 from steptally.flops import TERA
-from steptally.text import figure, flop
+from steptally.text import figure, flop, several, size
 
 _FINDINGS = 30
 _LONGEST_TEXT = 1500
@@ -25,9 +25,9 @@ def run_name(digest: Digest) -> str:
 def heading(digest: Digest) -> Html:
     attempts = len({p.header.attempt for rank in digest.ranks for p in rank.processes})
     facts = [
-        counted(digest.summary.get("steps", 0), "step"),
-        counted(len(digest.ranks), "rank") if len(digest.ranks) > 1 else None,
-        counted(attempts, "attempt") if attempts > 1 else None,
+        several(digest.summary.get("steps", 0), "step"),
+        several(len(digest.ranks), "rank") if len(digest.ranks) > 1 else None,
+        several(attempts, "attempt") if attempts > 1 else None,
         duration(sum(digest.wall_time.values())) if digest.wall_time else None,
     ]
     return tag(
@@ -48,7 +48,7 @@ def findings(digest: Digest) -> Html:
         )
         cards = [tag("p", text, kind="quiet")]
     more = len(digest.findings) - _FINDINGS
-    rest = omission(f"Not shown: {counted(more, 'smaller finding')}." * (more > 0))
+    rest = omission(f"Not shown: {several(more, 'smaller finding')}." * (more > 0))
     return tag("section", *cards, rest, id="findings", aria_label="Findings")
 
 
@@ -103,7 +103,7 @@ def _figures(digest: Digest) -> Iterator[tuple[str, str, str]]:
     if names.TOTAL_WEIGHTS in known:
         yield "Trainable", f"{known[names.TOTAL_WEIGHTS]:,}", "parameters"
     if names.PEAK_MEMORY in known:
-        yield "Peak memory", memory(known[names.PEAK_MEMORY]), ""
+        yield "Peak memory", size(known[names.PEAK_MEMORY]), ""
     if names.LOSS in known:
         yield "Loss", f"{known[names.LOSS]:.4g}", "in the last step"
     epoch = f"{round(known[names.EPOCH], 3):g}" if names.EPOCH in known else ""

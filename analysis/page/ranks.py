@@ -18,10 +18,11 @@ from steptally.analysis.page.markup import (
     tag,
 )
 from steptally.analysis.page.thinning import bucket_width, highest
-from steptally.analysis.page.units import counted, duration
+from steptally.analysis.page.units import duration
 from steptally.analysis.reports.digest import Digest, Rank
 from steptally.analysis.reports.statistics import mean_of, spread_of
 from steptally.analysis.runs.columns import Column
+from steptally.text import several
 
 _COLUMNS = 4096
 _LISTED = 8
@@ -90,7 +91,7 @@ class Comparison:
                 f"The table has the {_LISTED} of {count:,} ranks that differ most from the median."
                 * (count > _LISTED),
                 f"Of every {width:,} ranks, the chart has the one that differs most." * (width > 1),
-                f"Not drawn: {counted(idle, 'rank')} with no ordinary step." * bool(idle),
+                f"Not drawn: {several(idle, 'rank')} with no ordinary step." * bool(idle),
             ),
         ]
         numbers = np.array([self._ranks[at].number for at in drawn])

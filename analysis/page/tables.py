@@ -16,9 +16,9 @@ from steptally.analysis.page.markup import (
     table,
     tag,
 )
-from steptally.analysis.page.units import counted, duration, share
+from steptally.analysis.page.units import duration, share
 from steptally.analysis.reports.digest import Digest
-from steptally.text import flop
+from steptally.text import flop, several
 
 _PARTS = 16
 _LINES = 100
@@ -66,7 +66,7 @@ def parameters(digest: Digest) -> Section | None:
     if len(groups) > _LINES:
         groups.sort(key=lambda group: -group[1])
         rest = groups[_LINES:]
-        groups[_LINES:] = [(counted(len(rest), "more group"), sum(size for _, size in rest))]
+        groups[_LINES:] = [(several(len(rest), "more group"), sum(size for _, size in rest))]
     rows = [
         row(tag("b", "trainable"), count.trainable, palette.STEP),
         *(row(tag("span", n, kind="inner"), size, palette.OTHER_RANKS) for n, size in groups),
@@ -100,7 +100,7 @@ def setup(digest: Digest) -> Section | None:
         return None
     rows = [[clipped(key), clipped(str(value), 300)] for key, value in known[:_LINES]]
     more = len(known) - _LINES
-    rest = omission(f"Not shown: {counted(more, 'more setting')}." * (more > 0))
+    rest = omission(f"Not shown: {several(more, 'more setting')}." * (more > 0))
     return Section("setup", "Set-up", [table([], rows, "words"), rest], wide=False)
 
 
@@ -109,5 +109,5 @@ def notes(digest: Digest) -> Section | None:
         return None
     items = tag("ul", *(tag("li", clipped(note, 800)) for note in every[:_LINES]))
     more = len(every) - _LINES
-    rest = omission(f"Not shown: {counted(more, 'more note')}. --json has them all." * (more > 0))
+    rest = omission(f"Not shown: {several(more, 'more note')}. --json has them all." * (more > 0))
     return Section("notes", "Notes", [items, rest], wide=False)

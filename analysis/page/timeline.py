@@ -13,9 +13,9 @@ from steptally.analysis.exports.beginning import beginning
 from steptally.analysis.page import palette
 from steptally.analysis.page.markup import Section, caption, clipped, omission, plot
 from steptally.analysis.page.rows import allowance, rows_of, thinned
-from steptally.analysis.page.units import counted
 from steptally.analysis.reports.digest import Digest, Process, Rank
 from steptally.analysis.runs.columns import Column, Indices, Spans, Steps
+from steptally.text import several
 
 _SHAPES = 50_000
 _ROWS = 200
@@ -59,7 +59,7 @@ def timeline(digest: Digest, ranks: Sequence[Rank], colours: palette.Palette) ->
             * (len(ranks) < len(digest.ranks)),
             f"Thinned: {merged:,} of {shown:,} events are merged into pale blocks, and the longest "
             "of each block is drawn on it." * bool(merged),
-            f"Not drawn: {counted(hidden, 'event')} in further threads, attempts or levels."
+            f"Not drawn: {several(hidden, 'event')} in further threads, attempts or levels."
             * bool(hidden),
             f"Only the {_NAMES:,} longest phases are named." * (len(keys) > _NAMES),
             "--trace writes every event."

@@ -1,33 +1,25 @@
-"""Numbers as the page words them."""
+"""Numbers as the page words them, where that differs from the terminal."""
 
 from __future__ import annotations
 
 import math
 
-from steptally.text import figure
-
-_TIME_UNITS = ((7200, 3600, "h"), (120, 60, "min"), (1, 1, "s"), (1e-3, 1e-3, "ms"))
+from steptally import text
 
 
 def duration(seconds: float) -> str:
+    """Empty for what is unknown."""
     if not math.isfinite(seconds):
         return ""
     if seconds == 0:
         return "0 s"
-    units = ((size, name) for least, size, name in _TIME_UNITS if abs(seconds) >= least)
-    size, name = next(units, (1e-6, "µs"))
-    return f"{figure(seconds / size)} {name}"
-
-
-def memory(size: float) -> str:
-    return f"{figure(size / 2**30)} GiB" if size >= 2**30 else f"{figure(size / 2**20)} MiB"
+    if seconds >= 1:
+        return text.duration(seconds)
+    scale, unit = (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{text.figure(seconds * scale)} {unit}"
 
 
 def share(part: float, whole: float = 1) -> str:
     if not whole:
         return ""
     return "<0.1%" if 0 < part / whole < 0.001 else f"{part / whole:.1%}"
-
-
-def counted(number: int, noun: str, plural: str | None = None) -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

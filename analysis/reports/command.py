@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import os
+import sys
+from collections.abc import Callable
 
 from steptally.analysis.errors import AnalysisError
+from steptally.analysis.exports.targets import Target
 from steptally.analysis.reports.report import Report, report
 from steptally.analysis.reports.watch import watch
 from steptally.analysis.text import as_json
+from steptally.text import printable, several
 
 HELP = "where a run's time went, and what to change"
+
+_STANDARD_OUTPUT = "-"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -22,10 +29,55 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--watch", action="store_true", help="follow a running job, and report when it ends"
     )
+    parser.add_argument(
+        "--html", metavar="F", help="write a page that works offline; - for standard output"
+    )
+    parser.add_argument("--csv", metavar="DIR", help="write one CSV file for each phase")
+    parser.add_argument(
+        "--trace", metavar="F", help="write a trace for Perfetto; - for standard output"
+    )
 
 
-def execute(options: argparse.Namespace) -> str:
-    if options.watch and options.json:
-        raise AnalysisError("--watch and --json both write to standard output. Pass one of them.")
+def execute(options: argparse.Namespace) -> str | None:
+    _check_targets(options)
     result = Report(watch(options.run)) if options.watch else report(options.run)
+    _write(result.write_html, "the page", options.html)
+    if options.csv is not None:
+        _tell(several(len(result.write_csv(options.csv)), "CSV file"), options.csv)
+    _write(result.write_trace, "the trace", options.trace)
+    if _STANDARD_OUTPUT in (options.html, options.trace):
+        return None
     return as_json(result.to_dict()) if options.json else str(result)
+
+
+def _check_targets(options: argparse.Namespace) -> None:
+    if options.csv == _STANDARD_OUTPUT:
+        raise AnalysisError("--csv writes one file for each phase, so it needs a folder, not -.")
+    targets = {
+        "--watch": _STANDARD_OUTPUT if options.watch else None,
+        "--json": _STANDARD_OUTPUT if options.json else None,
+        "--html": options.html,
+        "--csv": options.csv,
+        "--trace": options.trace,
+    }
+    taken: dict[str, str] = {}
+    for flag, target in targets.items():
+        if target == "":
+            raise AnalysisError(f"{flag} needs a name to write to, and got an empty one.")
+        if target is None:
+            continue
+        place = "standard output" if target == _STANDARD_OUTPUT else os.path.realpath(target)
+        if (rival := taken.setdefault(place, flag)) != flag:
+            raise AnalysisError(f"{rival} and {flag} both write to {place}. Pass one of them.")
+
+
+def _write(write: Callable[[Target], None], what: str, target: str | None) -> None:
+    if target == _STANDARD_OUTPUT:
+        write(sys.stdout)
+    elif target is not None:
+        write(target)
+        _tell(what, target)
+
+
+def _tell(what: str, target: str) -> None:
+    print(f"steptally: wrote {what} to {printable(target)}", file=sys.stderr)

@@ -4,8 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from pathlib import Path
 from typing import Any
 
+from steptally.analysis.exports.folder import write_csv
+from steptally.analysis.exports.targets import Target, write
+from steptally.analysis.exports.trace import trace
+from steptally.analysis.page.document import page
 from steptally.analysis.reports.digest import Digest
 from steptally.analysis.reports.replay import Replay
 from steptally.analysis.reports.terminal import report_text
@@ -37,6 +42,18 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         return {**self.summary(), "findings": [dataclasses.asdict(x) for x in self.findings]}
+
+    def write_html(self, target: Target) -> None:
+        """One page that works offline, to a path or to a stream of text or bytes."""
+        write(page(self.digest), target)
+
+    def write_csv(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """One file for each phase, in place of any earlier export there. Returns the files."""
+        return write_csv(self.digest, folder)
+
+    def write_trace(self, target: Target) -> None:
+        """Chrome's trace format, for Perfetto, to a path or to a stream of text or bytes."""
+        write(trace(self.digest), target)
 
     def __str__(self) -> str:
         return report_text(self.digest)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from steptally.analysis.reports.digest import Rank
+from steptally.analysis.runs.columns import Column
 
 
 class Spread(NamedTuple):
@@ -18,8 +19,17 @@ class Spread(NamedTuple):
 
 def spread(ranks: Sequence[Rank], phase: str | None = None) -> Spread | None:
     """Of the step time or of one phase, over all these ranks' steps. None if they have none."""
-    times = np.concatenate([rank.times(phase) for rank in ranks])
+    return spread_of(np.concatenate([rank.times(phase) for rank in ranks]))
+
+
+def spread_of(times: Column) -> Spread | None:
     if not len(times := times[~np.isnan(times)]):
         return None
     median, p95 = np.quantile(times, [0.5, 0.95]).tolist()
-    return Spread(float(times.mean()), median, p95)
+    return Spread(mean_of(times), median, p95)
+
+
+def mean_of(times: Column) -> float:
+    """Of those that are known, or NaN. Far cheaper than a whole spread."""
+    known = times[~np.isnan(times)]
+    return float(known.mean()) if len(known) else np.nan

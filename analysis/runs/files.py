@@ -10,7 +10,7 @@ from pathlib import Path
 from steptally.analysis.errors import AnalysisError
 from steptally.record import RUNS_FOLDER
 
-_FILE = re.compile(r"rank\d+-attempt\d+\.jsonl")
+RECORD_NAME = re.compile(r"rank\d+-attempt\d+\.jsonl")
 _RUNS_SHOWN = 3
 
 
@@ -30,7 +30,7 @@ def record_files(run: str | os.PathLike[str]) -> list[Path]:
         return [path]
     runs: dict[Path | str, list[Path]] = {}
     for folder, _, names in os.walk(path):
-        if files := [Path(folder, name) for name in sorted(names) if _FILE.fullmatch(name)]:
+        if files := [Path(folder, name) for name in sorted(names) if RECORD_NAME.fullmatch(name)]:
             if Path(folder) == path:
                 return files
             ours = Path(folder).absolute().parent.name == RUNS_FOLDER
