@@ -50,7 +50,7 @@ class _ProcessTrace:
 
     def events(self) -> Iterator[list[str]]:
         header = self._process.header
-        name = f"rank {header.rank}, {header.host}, pid {header.process}, attempt {header.attempt}"
+        name = f"rank {header.rank} ({header.host}, pid {header.process}, attempt {header.attempt})"
         self._describe("process", 0, name, self._pid)
         for _ in itertools.chain(self._add_steps(), self._add_spans(), [None]):
             if self._pending:

@@ -6,7 +6,7 @@ import heapq
 
 #: Beyond these, a track takes a slice only once it is empty, which keeps the search short.
 _NESTING_TRACKS = 8
-#: Perfetto drops what lies deeper than 255 on a track.
+#: Perfetto limits how deep slices may lie on one track.
 _DEEPEST = 200
 
 

@@ -179,7 +179,7 @@ function logTicks(low, high) {
   const [first, last] = [Math.floor(Math.log10(low)), Math.ceil(Math.log10(high))];
   const decades = Math.log10(high / low);
   const values = [];
-  for (let power = first; power <= last; power += Math.ceil(decades / 3)) {
+  for (let power = decades < 1.6 ? first : first + 1; power <= last; power += Math.ceil(decades / 3)) {
     values.push(...(decades < 1.6 ? [1, 3] : [1]).map((factor) => factor * Number(`1e${power}`)));
   }
   return { tickvals: values.map(Math.log10), ticktext: values.map(duration) };

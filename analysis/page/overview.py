@@ -24,8 +24,11 @@ def run_name(digest: Digest) -> str:
 
 def heading(digest: Digest) -> Html:
     attempts = len({p.header.attempt for rank in digest.ranks for p in rank.processes})
+    known = digest.summary
     facts = [
-        several(digest.summary.get("steps", 0), "step"),
+        several(known.get("steps", 0), "step"),
+        f"epoch {round(known[names.EPOCH], 3):g}" if names.EPOCH in known else None,
+        f"{share(known[names.PROGRESS])} done" if names.PROGRESS in known else None,
         several(len(digest.ranks), "rank") if len(digest.ranks) > 1 else None,
         several(attempts, "attempt") if attempts > 1 else None,
         duration(sum(digest.wall_time.values())) if digest.wall_time else None,
@@ -106,10 +109,5 @@ def _figures(digest: Digest) -> Iterator[tuple[str, str, str]]:
         yield "Peak memory", size(known[names.PEAK_MEMORY]), ""
     if names.LOSS in known:
         yield "Loss", f"{known[names.LOSS]:.4g}", "in the last step"
-    epoch = f"{round(known[names.EPOCH], 3):g}" if names.EPOCH in known else ""
-    if names.PROGRESS in known:
-        yield "Progress", share(known[names.PROGRESS]), epoch and f"at epoch {epoch}"
-    elif epoch:
-        yield "Epoch", epoch, ""
     if digest.state == "open" and names.ETA in known:
         yield "Time left", duration(known[names.ETA]), "at its last step"

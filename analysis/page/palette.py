@@ -8,7 +8,7 @@ from steptally import names
 from steptally.analysis.reports.totals import ORDINARY_STEPS
 
 STEP = "#3d5a80"
-OTHER_RANKS = "#9db8d9"
+OTHER_RANKS = "#84a7d3"
 FLAGGED = "#c2417f"
 FLAGS = {
     names.WARMUP: FLAGGED,

@@ -2,6 +2,7 @@
 // thousands of separate bars would take seconds to draw.
 
 const ROW_HEIGHT = 18;
+const LOWEST_BAR = 4;
 const TITLE_HEIGHT = 22;
 const AXIS_HEIGHT = 44;
 
@@ -33,34 +34,50 @@ function visibleBars(data, rows, from, to, pixels) {
   const layers = new Map();
   const names = [];
   for (const { y, shapes } of rows) {
+    const slivers = new Map();
     for (const i of shapes) {
       if (data.end[i] < from || data.start[i] > to) continue;
       const { colour } = data.looks[data.look[i]];
       const pale = data.count[i] > 1;
       const key = `${pale} ${colour}`;
       if (!layers.has(key)) layers.set(key, { colour, pale, bars: [] });
-      const { bars } = layers.get(key);
-      const left = Math.max(data.start[i], from - pixel);
-      const length = Math.min(data.end[i], to + pixel) - left;
-      const right = left + (length > 4 * pixel && !pale ? length - pixel : Math.max(length, pixel));
-      const last = bars.at(-1);
-      if (last?.y === y && left <= last.right + pixel / 4) last.right = Math.max(last.right, right);
-      else bars.push({ y, left, right });
-      if (!pale && length > 44 * pixel) {
-        names.push({ text: shapeName(data, i), y, x: (left - from) / pixel, width: length / pixel });
+      const layer = layers.get(key);
+      const left = Math.max((data.start[i] - from) / pixel, -1);
+      const right = Math.min((data.end[i] - from) / pixel, pixels + 1);
+      const busy = pale ? Math.min(1, data.seconds[i] / (data.end[i] - data.start[i])) || 1 : 1;
+      if (right - left >= 1) {
+        addBar(layer, y, left, right - (right - left > 4 && !pale ? 1 : 0), busy);
+      } else {
+        // At full height, many short events would paint a row that they hardly occupy.
+        if (!slivers.has(layer)) slivers.set(layer, new Map());
+        const filled = slivers.get(layer);
+        for (let x = Math.floor(left); x <= right; x++) {
+          filled.set(x, (filled.get(x) ?? 0) + (Math.min(right, x + 1) - Math.max(left, x)) * busy);
+        }
       }
+      if (!pale && right - left > 44) names.push({ text: shapeName(data, i), y, x: Math.max(left, 0), width: right - Math.max(left, 0) });
     }
+    for (const [layer, filled] of slivers) filled.forEach((share, x) => addBar(layer, y, x, x + 1, share));
   }
-  // The layer with the fewest bars goes on top, so that a rare short event is not painted over.
-  const order = (a, b) => b.pale - a.pale || b.bars.length - a.bars.length;
-  return { layers: [...layers.values()].sort(order), names };
+  // The layer that covers least goes on top, so that a rare short event is not painted over.
+  const area = ({ bars }) => bars.reduce((sum, bar) => sum + (bar.right - bar.left) * bar.height, 0);
+  return { layers: [...layers.values()].sort((a, b) => b.pale - a.pale || area(b) - area(a)), names };
 }
 
-function polygon({ colour, pale, bars }, unit) {
+function addBar({ bars }, y, left, right, share) {
+  const height = Math.max(LOWEST_BAR, Math.round(Math.min(share, 1) * (ROW_HEIGHT - 2)));
+  const last = bars.at(-1);
+  const joins = last?.y === y && last.height === height && Math.abs(left - last.right) < 0.25;
+  if (joins) last.right = right;
+  else bars.push({ y, left, right, height });
+}
+
+function polygon({ colour, pale, bars }, place) {
   const [x, y] = [[], []];
-  const edge = bars[0].left / unit.size;
+  const edge = place(0);
   bars.forEach((bar, i) => {
-    const [left, right, top, bottom] = [bar.left / unit.size, bar.right / unit.size, bar.y + 1, bar.y + ROW_HEIGHT - 1];
+    const [left, right, bottom] = [place(bar.left), place(bar.right), bar.y + ROW_HEIGHT - 1];
+    const top = bottom - bar.height;
     // Between bars the outline runs back over itself, and so encloses nothing.
     if (bars[i - 1]?.y !== bar.y) x.push(edge), y.push(bottom);
     x.push(left, left, right, right), y.push(bottom, top, top, bottom);
@@ -100,11 +117,12 @@ async function drawTimeline(plot, data) {
     pixels = Math.max(1, plot.clientWidth - gutter - 12);
     unit = to - from < 600 && total >= 1 ? timeUnit(1) : timeUnit(total < 1 ? total : to - from);
     const { layers, names } = visibleBars(data, rows, from, to, pixels);
+    const place = (x) => (from + ((to - from) * x) / pixels) / unit.size;
     overlay.replaceChildren(
       ...titles.map(({ kind, text, y }) => placed(kind, text, 0, y, kind === "thread" ? gutter - 6 : gutter + pixels)),
       ...names.map(({ text, x, y, width }) => placed("name", text, gutter + x, y, width)),
     );
-    return draw(plot, layers.map((layer) => polygon(layer, unit)), {
+    return draw(plot, layers.map((layer) => polygon(layer, place)), {
       height: height + AXIS_HEIGHT,
       margin: { l: gutter, r: 12, t: AXIS_HEIGHT, b: 0 },
       hovermode: false,

@@ -50,6 +50,7 @@ def timeline(digest: Digest, ranks: Sequence[Rank], colours: palette.Palette) ->
     body = [
         caption(
             "Drag to zoom, and double-click to see it all. A step's bar includes any pause in it. "
+            "Where events are too short to tell apart, a lower bar means less of the time. "
             "Standard phases are not drawn, since a record has their lengths and not their places."
         ),
         plot("timeline"),

@@ -13,9 +13,9 @@ def duration(seconds: float) -> str:
         return ""
     if seconds == 0:
         return "0 s"
-    if seconds >= 1:
+    if seconds >= 0.9995:
         return text.duration(seconds)
-    scale, unit = (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    scale, unit = (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "µs")
     return f"{text.figure(seconds * scale)} {unit}"
 
 

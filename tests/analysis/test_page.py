@@ -154,6 +154,16 @@ def test_the_timeline_nests_phases_and_zooms(show):
     assert tab.range("timeline") == pytest.approx([5, 9])
 
 
+def test_many_short_events_do_not_paint_a_row_that_they_hardly_occupy(show):
+    rows = steps([PHASES] * 5000)
+    write([*rows, *(span("log", row.start, row.start + 0.001) for row in rows)])
+    tab = show()
+    step, log = (row(tab, "MainThread", below=n) for n in range(2))
+    assert tab.colour("timeline", 250, step - 4) == tab.legend_colour("timeline", "step")
+    assert tab.colour("timeline", 250, log + 6) == tab.legend_colour("timeline", "log")
+    assert tab.colour("timeline", 250, log - 4) == WHITE
+
+
 def test_each_phase_has_a_histogram_of_its_ordinary_steps(show):
     every = [{**PHASES, "data": 9}, *[PHASES] * 30, *[{**PHASES, "data": 0.05}] * 10]
     write([*steps(every, user_phases={"encode": 0.02}), span("validation", 1, 3, pause=True)])

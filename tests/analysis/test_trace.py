@@ -46,7 +46,7 @@ def test_each_process_and_thread_has_its_tracks_in_microseconds_from_the_start()
     ]
     write([*steps([PHASES] * 2), *spans], 0, 3, began=1000.5, process=7)
     write(steps([PHASES]), 2, 3, began=1000, process=7)
-    first, second = "rank 0, host0, pid 7, attempt 1", "rank 2, host1, pid 7, attempt 1"
+    first, second = "rank 0 (host0, pid 7, attempt 1)", "rank 2 (host1, pid 7, attempt 1)"
     assert {key: times(slices) for key, slices in tracks(events()).items()} == {
         (first, "MainThread: steps"): [("warmup", 500_000, 10**6), ("step", 1_500_000, 10**6)],
         (first, "MainThread: phases"): [
