@@ -40,7 +40,8 @@ def rank_list(ranks: Sequence[int]) -> str:
 
 def figure(value: float) -> str:
     """About three significant digits, with no exponent."""
-    decimals = next((n for n in range(6) if abs(value) >= 10.0 ** (2 - n)), 6)
+    rounded = abs(float(f"{value:.3g}"))
+    decimals = next((n for n in range(6) if rounded >= 10.0 ** (2 - n)), 6)
     return f"{value:,.{decimals}f}"
 
 

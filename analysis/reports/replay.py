@@ -11,6 +11,7 @@ from pathlib import Path
 from steptally.analysis.reports.digest import Digest, Process, Rank, State
 from steptally.analysis.reports.totals import set_up, summed_throughput, wall_time
 from steptally.analysis.runs.attempts import Attempt, Batch, by_rank, open_run
+from steptally.analysis.runs.fields import as_row
 from steptally.analysis.runs.files import common_folder
 from steptally.analysis.runs.gaps import notes_on
 from steptally.analysis.runs.gathering import SpanColumns, StepColumns
@@ -19,7 +20,7 @@ from steptally.callbacks.findings.ranks import findings
 from steptally.callbacks.guard import Guard
 from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Part
-from steptally.rows import DevicePeak, End, Row, Span, Start
+from steptally.rows import DevicePeak, End, Start
 
 
 class _RankReplay:
@@ -49,21 +50,19 @@ class _RankReplay:
             self._reading += 1
 
     def _take(self, batch: Batch, steps: StepColumns, spans: SpanColumns) -> None:
-        # A peak is the one kind of row that the steps after it need.
-        self._add([*batch.before, *(x for x in batch.after if isinstance(x, DevicePeak))], spans)
+        peaks = [row for row in batch.after if isinstance(row, DevicePeak)]
+        for row in (*batch.before, *peaks):  # no other row matters to the steps after it
+            self.ledger.add(row)
         if batch.steps:
             self.ledger.measure(batch.steps)
             steps.add(batch.steps)
-        self._add([row for row in batch.after if not isinstance(row, DevicePeak | Start)], spans)
-
-    def _add(self, rows: Sequence[Row], columns: SpanColumns) -> None:
-        spans = [row for row in rows if isinstance(row, Span)]
-        columns.add(spans)
-        # Of the user's phases, a measurement needs only the latest end: the steps have the rest.
-        latest = max(spans, key=operator.attrgetter("end"), default=None)
-        for row in rows:
-            if not isinstance(row, Span) or row.pause or row is latest:
+        for row in batch.after:
+            if not isinstance(row, DevicePeak | Start):
                 self.ledger.add(row)
+        spans.add(batch.spans)
+        # Of the user's phases, a measurement needs only the latest end: the steps have the rest.
+        if phases := [span for span in batch.spans if not span.pause]:
+            self.ledger.add(as_row(max(phases, key=operator.attrgetter("end"))))
 
     def rank(self) -> Rank:
         processes = tuple(

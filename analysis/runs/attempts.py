@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from steptally.analysis.errors import AnalysisError
-from steptally.analysis.runs.fields import StepStruct, as_row
+from steptally.analysis.runs.fields import SpanStruct, StepStruct, as_row
 from steptally.analysis.runs.files import record_files
 from steptally.analysis.runs.repeats import Repeats
 from steptally.analysis.runs.rows import Header, RecordFile
@@ -19,10 +19,11 @@ _PEEK = 2**14
 
 
 class Batch(NamedTuple):
-    """Some rows of a file. The steps are structs that stand in for them, which is quicker."""
+    """Some rows of a file. The steps and spans are structs that stand in for them."""
 
-    before: list[Row]  #: what came before the first of the steps
     steps: list[Step]
+    spans: list[Span]
+    before: list[Row]  #: the pauses and all other rows that came before the first of the steps
     after: list[Row]
 
 
@@ -55,22 +56,21 @@ class Attempt:
     def batches(self) -> Iterator[Batch]:
         """The rows that have not been read yet."""
         for structs in self.file.structs():
-            if last := next((x for x in reversed(structs) if type(x) is StepStruct), None):
-                self.length = max(self.length, last.end or 0.0)
-            rows = [x if type(x) is StepStruct else self._seen(as_row(x)) for x in structs]
-            yield _as_batch(list(self.repeats.surviving(rows)) if self.repeats.later else rows)
-        yield Batch([], [], [*self.repeats.leftovers()])
+            batch = _as_batch(structs)
+            ends = [span.end for span in batch.spans] + [x.end or 0.0 for x in batch.steps[-1:]]
+            self.length = max([self.length, *ends])
+            for row in (*batch.before, *batch.after):
+                self._learn(row)
+            yield _as_batch(list(self.repeats.surviving(structs))) if self.repeats.later else batch
+        yield Batch([], self.repeats.leftovers(), [], [])
 
-    def _seen(self, row: Row) -> Row:
-        if isinstance(row, Span):
-            self.length = max(self.length, row.end)
-        elif isinstance(row, Start):
+    def _learn(self, row: Row) -> None:
+        if isinstance(row, Start):
             self.start = row
         elif isinstance(row, Note):
             self.remarks[row.text] = None
         elif isinstance(row, End):
             self.end, self.length = row, max(self.length, row.end or 0.0)
-        return row
 
     def extent(self) -> Extent:
         """Without reading the file's middle, where that is possible."""
@@ -94,12 +94,20 @@ class Attempt:
         return Extent(steps, origin, origin + length)
 
 
-def _as_batch(rows: list[Any]) -> Batch:
-    steps = [row for row in rows if type(row) is StepStruct]
-    if len(steps) == len(rows):
-        return Batch([], steps, [])
-    before = list(itertools.takewhile(lambda row: type(row) is not StepStruct, rows))
-    return Batch(before, steps, [x for x in rows[len(before) :] if type(x) is not StepStruct])
+def _as_batch(structs: list[Any]) -> Batch:
+    steps = [x for x in structs if type(x) is StepStruct]
+    if len(steps) == len(structs):
+        return Batch(steps, [], [], [])
+    first = next((n for n, x in enumerate(structs) if type(x) is StepStruct), len(structs))
+    before, after = (
+        [
+            as_row(x)
+            for x in part
+            if type(x) is not StepStruct and (type(x) is not SpanStruct or x.pause)
+        ]
+        for part in (structs[:first], structs[first:])
+    )
+    return Batch(steps, [x for x in structs if type(x) is SpanStruct], before, after)
 
 
 def open_run(run: str | os.PathLike[str]) -> tuple[list[Attempt], list[Path]]:

@@ -27,7 +27,7 @@ from typing import (
 import msgspec
 
 from steptally.record import KINDS
-from steptally.rows import Row, Step
+from steptally.rows import Row, Span, Step
 
 T = TypeVar("T")
 
@@ -118,7 +118,8 @@ _BY_STRUCT = {shape.struct: shape for shape in _BY_KIND.values()}
 _DECODER = msgspec.json.Decoder(functools.reduce(operator.or_, _BY_STRUCT))
 _FAILURES = (ValueError, msgspec.MsgspecError, RecursionError)
 
-#: Has each field of a `Step`, and stands in for one where a million are read.
+#: Each has the fields of its row, and stands in for one where a million are read.
+SpanStruct: Any = _BY_KIND[KINDS[Span]].struct
 StepStruct: Any = _BY_KIND[KINDS[Step]].struct
 
 

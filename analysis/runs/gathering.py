@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, Literal
 
@@ -116,20 +116,24 @@ def kind_of(span: Span) -> Literal["phase", "pause", "timer"]:
 
 class SpanColumns:
     def __init__(self) -> None:
-        self._labels: dict[tuple[Any, ...], int] = {}
+        self._labels: dict[Label, int] = {}
+        self._places: dict[tuple[Any, ...], int] = {}  #: the same, by a key that is quick to make
         self._label = array("q")
         self._start, self._end, self._time = array("d"), array("d"), array("d")
 
-    def add(self, spans: Iterable[Span]) -> None:
-        labels = self._labels
-        for span in spans:
-            label = span.name, span.parent, span.thread, kind_of(span), bool(span.resting)
-            self._label.append(labels.setdefault(label, len(labels)))
-            self._start.append(span.start)
-            self._end.append(span.end)
-            self._time.append(span.time)
+    def add(self, spans: Sequence[Span]) -> None:
+        keys = [(x.name, x.parent, x.thread, x.timer, x.pause, x.resting) for x in spans]
+        for key, span in dict(zip(keys, spans, strict=True)).items():
+            if key not in self._places:
+                label = Label(
+                    span.name, span.parent, span.thread, kind_of(span), bool(span.resting)
+                )
+                self._places[key] = self._labels.setdefault(label, len(self._labels))
+        self._label.fromlist([self._places[key] for key in keys])
+        self._start.fromlist([span.start for span in spans])
+        self._end.fromlist([span.end for span in spans])
+        self._time.fromlist([span.time for span in spans])
 
     def columns(self) -> Spans:
-        labels = tuple(Label(*label) for label in self._labels)
         times = map(np.array, (self._start, self._end, self._time))
-        return Spans(labels, _indices(self._label), *times)
+        return Spans(tuple(self._labels), _indices(self._label), *times)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from steptally import names
-from steptally.analysis.runs.fields import StepStruct
+from steptally.analysis.runs.fields import SpanStruct, StepStruct
 from steptally.rows import Span, Step
 
 
@@ -27,7 +27,7 @@ class Repeats:
 
     def surviving(self, rows: Iterable[Any]) -> Iterator[Any]:
         for row in rows:
-            if isinstance(row, Span) and not (row.pause or row.timer or row.resting):
+            if type(row) is SpanStruct and not (row.pause or row.timer or row.resting):
                 self._waiting.append(row)
             elif type(row) is not StepStruct or self._keeps(row):
                 yield row

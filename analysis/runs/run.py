@@ -31,7 +31,7 @@ def _read(attempt: Attempt) -> Rows:
     spans: list[Span] = []
     for batch in attempt.batches():
         steps += [cast(Step, as_row(step)) for step in batch.steps]
-        spans += [row for row in (*batch.before, *batch.after) if isinstance(row, Span)]
+        spans += batch.spans
     return Rows(attempt.header, attempt.origin, steps, spans)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Sequence
+from itertools import repeat
 
 from steptally import names
 from steptally.rows import Step
@@ -40,7 +41,7 @@ class Sample:
 def _pace(step: Step) -> list[float]:
     phases = step.phases or {}
     work = sum((step.flops or {}).values()), step.tokens or 0, step.samples or 0
-    return [step.time or 0.0, *work, *[phases.get(name, 0.0) for name in names.PHASES]]
+    return [step.time or 0.0, *work, *map(phases.get, names.PHASES, repeat(0.0))]
 
 
 def _memory(step: Step) -> list[float]:

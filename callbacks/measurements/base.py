@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Mapping, Sequence
 from functools import reduce
@@ -66,6 +67,17 @@ class Ratio:
         self._window_top = self._window_bottom = 0.0
 
 
+def _by_name(parts: Sequence[Mapping[str, float]]) -> dict[str, list[float]]:
+    if parts and len(set(map(len, parts))) == 1:
+        with contextlib.suppress(KeyError):  # usually all have the same names, and this is quicker
+            return {name: list(map(operator.itemgetter(name), parts)) for name in parts[0]}
+    by_name: dict[str, list[float]] = {}
+    for amounts in parts:
+        for name, amount in amounts.items():
+            by_name.setdefault(name, []).append(amount)
+    return by_name
+
+
 class MeanParts:
     """The mean of each named part. One that only some steps have is still a mean over all."""
 
@@ -78,9 +90,8 @@ class MeanParts:
         """The parts of this many steps."""
         self._steps += steps
         totals = self._totals
-        for amounts in filter(None, parts):
-            for name, amount in amounts.items():
-                totals[name] = totals.get(name, 0.0) + amount
+        for name, amounts in _by_name(list(filter(None, parts))).items():
+            totals[name] = added(totals.get(name, 0.0), amounts)
 
     def values(self, whole_run: bool) -> dict[str, float]:
         logged = {} if whole_run else self._logged
