@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from steptally import names
-from steptally.adapters.outputs import JobOutputs
+from steptally.adapters.outputs import JobOutputs, Setup
 from steptally.callbacks.device import Clock, Probe
 from steptally.callbacks.guard import Guard
 from steptally.callbacks.ledger import Ledger
@@ -34,7 +34,7 @@ class Meter:
         options: Options,
         guard: Guard,
         outputs: JobOutputs,
-        setup: Mapping[str, Any],
+        setup: Setup,
         clock: Clock | None,
         probe: Probe,
         parts: Part = Part.ALL,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import platform
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -28,6 +29,9 @@ from steptally.rows import Report
 _RUNS = "steptally-runs"
 #: How long the loggers together may take to finish, once training has ended.
 FLUSH_SECONDS = 10.0
+
+#: Gives the framework's part of the header's `setup`. It is called only if there is a record.
+Setup = Callable[[], Mapping[str, Any]]
 
 
 class Outputs:
@@ -62,7 +66,7 @@ class Outputs:
             return Path(out).expanduser()
         return Path("" if "://" in self._log_dir else self._log_dir, _RUNS, self.run)
 
-    def open_record(self, setup: Mapping[str, Any], by_default: bool = True) -> RecordWriter | None:
+    def open_record(self, setup: Setup, by_default: bool = True) -> RecordWriter | None:
         self.attempt += 1
         out = self._options.out
         if out is False or (out is None and not by_default):
@@ -72,17 +76,23 @@ class Outputs:
             self._record_folder, self.attempt = str(record.folder), record.attempt
         return record
 
-    def _open_record(self, setup: Mapping[str, Any]) -> RecordWriter:
+    def _open_record(self, setup: Setup) -> RecordWriter:
         options = self._options
         if options.out in (None, True) and "://" in self._log_dir:
             raise OSError(f"the log folder {self._log_dir} is not local. Pass a local out=.")
+        described = {
+            **(self._guard.call("describing the set-up", setup) or {}),
+            "python": platform.python_version(),
+            "sync": options.sync,
+            "budget": options.budget and str(options.budget),
+        }
         return RecordWriter(
             self._folder(),
             self.run,
             attempt=self.attempt,
             rank=self._rank,
             world_size=self._world_size,
-            setup={**setup, "sync": options.sync, "budget": options.budget and str(options.budget)},
+            setup={key: value for key, value in described.items() if value is not None},
         )
 
     def open_window(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import platform
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol, SupportsFloat
+from typing import Any, NamedTuple, Protocol, SupportsFloat
 
 from steptally.counts import ParamCount
 
@@ -29,6 +30,13 @@ class Clock(Protocol):
 
     def wait(self, mark: Any) -> None:
         """Block until the device reaches `mark`."""
+
+
+class Memory(NamedTuple):
+    """Bytes in use now, under the names that a step's row has for them."""
+
+    memory: int | None
+    host_memory: int | None = None
 
 
 class Probe(Protocol):
@@ -51,6 +59,9 @@ class Probe(Protocol):
 
     def peak_memory(self) -> int | None:
         """The most bytes in use so far."""
+
+    def memory(self) -> Memory:
+        """As the allocator has it, without asking the device."""
 
 
 class Hardware(Protocol):
@@ -90,6 +101,17 @@ def processor() -> tuple[str, int]:
         name = next(x for x in lines if x.startswith("model name")).partition(":")[2].strip()
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return name if "CPU" in name else f"{name} CPU", cores
+
+
+def process_memory() -> int | None:
+    """This process's anonymous resident bytes. A mapped data set would look like a leak."""
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            _, resident, mapped, *_ = map(int, file.read().split())
+    except OSError:
+        return None
+    # Every process maps files, so a kernel that reports none cannot tell the two apart.
+    return (resident - mapped) * mmap.PAGESIZE if mapped else None
 
 
 def process_peak_memory() -> int | None:

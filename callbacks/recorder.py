@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from steptally import names
+from steptally.callbacks.cadence import Cadence
 from steptally.callbacks.device import Clock, Probe
 from steptally.callbacks.draft import Draft
 from steptally.callbacks.guard import COUNTING, TIMING
@@ -25,6 +26,7 @@ from steptally.position import BatchSize, add_known
 from steptally.rows import Compilation, End, Start, Step
 
 _SCALARS = "reading the loss and the optimizers"
+_MEMORY = "reading memory"
 #: After an exception the device may never finish, as when another rank has died.
 _PATIENCE_SECONDS = 2.0
 
@@ -68,6 +70,7 @@ class Recorder:
         self._draft = Draft()
         self._pending: deque[Draft] = deque()
         self._count: ParamCount | None = None
+        self._memory_cadence = Cadence()
         self._first = True
         self._look_closely = True
         self._axis = -1
@@ -110,7 +113,9 @@ class Recorder:
 
     def _set_start(self, start: Start, axis: int | None) -> None:
         self._axis = (start.step if axis is None else axis) - 1
-        self._start = start._replace(wall_time=self._start.wall_time)
+        named = tuple(str(part.name).lower() for part in Part if part in self.ledger.parts)
+        parts = None if self.ledger.parts == Part.ALL else named
+        self._start = start._replace(wall_time=self._start.wall_time, parts=parts)
         self.ledger.add(self._start)
 
     def _reach_first_step(self) -> None:
@@ -247,7 +252,9 @@ class Recorder:
             draft.rates = call(_SCALARS, probe.learning_rates)
             draft.norms = call(_SCALARS, probe.gradient_norms)
             if thorough:
-                draft.known["peak_memory"] = call("reading memory", probe.peak_memory)
+                draft.known["peak_memory"] = call(_MEMORY, probe.peak_memory)
+            if self._memory_cadence.tick() and (memory := call(_MEMORY, probe.memory)):
+                draft.known.update(memory._asdict())
         self._axis, self._first, self._look_closely = axis, False, False
         draft.beside = self.spans.end_step()
         if self._timeline is not None:
@@ -318,7 +325,7 @@ class Recorder:
         self._timeline = None
         self.spans.close()
         self.collect()
-        memory = call("reading memory", self._probe.peak_memory) if self._training else None
+        memory = call(_MEMORY, self._probe.peak_memory) if self._training else None
         # An exception can leave the model in the middle of a step, with layers toggled off.
         if completed and self._counting and call(COUNTING, self._probe.changed, True):
             count = self._recount(started=True)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import sys
+import functools
 from typing import Any, SupportsFloat
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from steptally import names
 from steptally.adapters.jax import trees
@@ -20,6 +19,7 @@ from steptally.adapters.jax.probe import JaxProbe
 from steptally.adapters.jax.profilers import profiler_for
 from steptally.adapters.jax.rates import RATES, Rates
 from steptally.adapters.jax.results import Mean, Results, late
+from steptally.adapters.jax.setups import describe
 from steptally.adapters.jax.steps import Traits
 from steptally.adapters.jax.store import peers
 from steptally.adapters.meter import Meter
@@ -47,18 +47,12 @@ class JaxMeter(Meter):
         model: Model,
         census: Census | None,
         rates: Rates | None,
+        replicas: int | None,
     ) -> None:
         self._model = model
         self._rates = rates
         outputs = JobOutputs(options, guard, peers(guard))
-        setup = {
-            "framework": "jax",
-            "jax": jax.__version__,
-            "optax": optax.__version__,
-            "flax": getattr(sys.modules.get("flax"), "__version__", None),
-            "device": jax.local_devices()[0].device_kind,
-            "devices": jax.device_count(),
-        }
+        setup = functools.partial(describe, model, replicas)
         self._clock = clock = QueueClock()
         self._probe = JaxProbe(census.count if census else None, rates, guard)
         # What a phase or a pause has queued may finish much later, so each end needs a fence.

@@ -7,7 +7,7 @@ from typing import SupportsFloat
 import jax
 
 from steptally.adapters.jax.rates import RATES, Rates
-from steptally.callbacks.device import process_peak_memory
+from steptally.callbacks.device import Memory, process_memory, process_peak_memory
 from steptally.callbacks.guard import Guard
 from steptally.counts import ParamCount
 
@@ -38,8 +38,15 @@ class JaxProbe:
         return [] if norm is None else [norm]
 
     def peak_memory(self) -> int | None:
-        """That of the fullest device."""
+        on_cpu = jax.default_backend() == "cpu"
+        return process_peak_memory() if on_cpu else _of_fullest_device("peak_bytes_in_use")
+
+    def memory(self) -> Memory:
         if jax.default_backend() == "cpu":
-            return process_peak_memory()
-        peaks = [(d.memory_stats() or {}).get("peak_bytes_in_use") for d in jax.local_devices()]
-        return max((peak for peak in peaks if peak is not None), default=None)
+            return Memory(process_memory())
+        return Memory(_of_fullest_device("bytes_in_use"), process_memory())
+
+
+def _of_fullest_device(figure: str) -> int | None:
+    found = [(device.memory_stats() or {}).get(figure) for device in jax.local_devices()]
+    return max((each for each in found if each is not None), default=None)

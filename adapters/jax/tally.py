@@ -110,7 +110,6 @@ class Tally(LoopTally):
             rates = guard.call(RATES, Rates, model, anatomies, census, guard) if census else None
             for warning in census.warnings if census else ():
                 (guard.warn if jax.process_index() == 0 else guard.note)(warning)
-        make_meter = functools.partial(JaxMeter, options, guard, model, census, rates)
         # Every rank must plan from the same sizes, whether it measures or not.
         sizes = Sizes(
             model, batch_size_fn, guard, bool(measuring or options.budget or dataset_size)
@@ -118,6 +117,7 @@ class Tally(LoopTally):
         if replicas is not None:
             sizes.set_shares(replicas := whole_number("replicas", replicas))
             pacer.set_replicas(replicas)
+        make_meter = functools.partial(JaxMeter, options, guard, model, census, rates, replicas)
         super().__init__(JaxLoop(options, guard, pacer, sizes, make_meter))
         self._traits: weakref.WeakKeyDictionary[Any, Traits] = weakref.WeakKeyDictionary()
 

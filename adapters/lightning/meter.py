@@ -88,7 +88,7 @@ class Meter:
         # Under manual optimization the loggers' x-axis counts batches, not steps.
         axis_per_step = 1 if self._automatic else options.accumulate or 1
         log_every = options.log_every and options.log_every * axis_per_step
-        self.ledger = outputs.open_ledger(parts)
+        self.ledger = outputs.open_ledger(parts, device)
         self.recorder = Recorder(
             self.ledger,
             clock,

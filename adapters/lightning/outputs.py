@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from steptally import names
 from steptally.adapters.lightning import private
 from steptally.adapters.outputs import Outputs
+from steptally.adapters.torch.setups import describe
 from steptally.callbacks.guard import Guard
 from steptally.callbacks.ledger import Ledger, Logger
 from steptally.callbacks.options import Options, Part
@@ -48,16 +49,20 @@ class TrainerOutputs(Outputs):
         if self._peers.size > 1:
             self._hold_places()
 
-    def open_ledger(self, parts: Part) -> Ledger:
+    def _setup(self, device: torch.device) -> dict[str, Any]:
         trainer = self._trainer
-        setup = {
-            "framework": type(trainer.fit_loop).__module__.partition(".loops")[0],
-            "torch": str(torch.__version__),
-            "device": str(trainer.strategy.root_device),
+        framework = type(trainer.fit_loop).__module__.partition(".loops")[0]
+        return {
+            **describe(framework, trainer.lightning_module, trainer.optimizers, device),
             "strategy": type(trainer.strategy).__name__,
             "precision": str(trainer.precision),
         }
-        record = self.open_record(setup, by_default=not private.argument(trainer, "fast_dev_run"))
+
+    def open_ledger(self, parts: Part, device: torch.device) -> Ledger:
+        trainer = self._trainer
+        record = self.open_record(
+            lambda: self._setup(device), by_default=not private.argument(trainer, "fast_dev_run")
+        )
         # Every rank feeds its own monitors.
         monitors: dict[str, Logger] = {"callback_metrics": lambda report: self.show(report.metrics)}
         return Ledger(parts, self._guard, record, monitors | self.open_loggers(trainer.loggers))

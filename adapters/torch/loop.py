@@ -108,7 +108,14 @@ class TorchLoop(Loop[TorchMeter]):
 
     def _make_meter(self) -> TorchMeter:
         outputs = self._open_outputs()
-        return TorchMeter(self._options, self.guard, outputs, self._model, self._optimizers)
+        return TorchMeter(
+            self._options,
+            self.guard,
+            outputs,
+            self._model,
+            self._optimizers,
+            replicas=self._replicas,
+        )
 
     def _begin_turn(self, turn: Turn) -> None:
         if self._updates is not None:

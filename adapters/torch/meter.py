@@ -25,6 +25,7 @@ from steptally.adapters.torch.optimizers import Optimizers
 from steptally.adapters.torch.phases import Phases
 from steptally.adapters.torch.probe import TorchProbe
 from steptally.adapters.torch.profilers import profiler_for
+from steptally.adapters.torch.setups import describe
 from steptally.adapters.torch.wrappers import is_deepspeeds
 from steptally.callbacks.flop_meter import FlopMeter
 from steptally.callbacks.guard import COUNTING, FLOPS, MEASURING, TIMING, Guard
@@ -61,6 +62,7 @@ class TorchMeter(Meter):
         optimizers: Sequence[Optimizer],
         framework: str = "torch",
         frameworks: Sequence[Any] = (),
+        replicas: int | None = None,
     ) -> None:
         self._model = model
         self._device = device = device_of(model)
@@ -70,7 +72,10 @@ class TorchMeter(Meter):
         if not optimizers:
             parts &= ~Part.WEIGHTS
             guard.note("total_weights is absent: the Tally has no optimizer.")
-        setup = {"framework": framework, "torch": str(torch.__version__), "device": str(device)}
+
+        def setup() -> dict[str, Any]:
+            return {**describe(framework, model, optimizers, device), "replicas": replicas}
+
         clock = guard.call(TIMING, clock_for, device)
         super().__init__(options, guard, outputs, setup, clock, self._probe, parts, frameworks)
         self._patches = Patches()

@@ -31,6 +31,13 @@ def set_fabric_epoch(loader: Any, epoch: int) -> None:
         loader._num_iter_calls = epoch
 
 
+def fabric_precision(module: Any) -> str | None:
+    # Fabric's wrapper has no public way back to the Fabric that made it.
+    if type(module).__name__ != "_FabricModule":
+        return None
+    return str(module._strategy.precision.precision)
+
+
 def product_of(matrix: torch.Tensor) -> Callable[[], object]:
     """A call that multiplies it by its transpose. The 8-bit products have no public form."""
     other = matrix.clone().T

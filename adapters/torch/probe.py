@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from steptally.adapters.torch import private
 from steptally.adapters.torch.counting import Inventory, lazy_parameters
 from steptally.adapters.torch.distributed.private import is_dtensor
-from steptally.callbacks.device import process_peak_memory
+from steptally.callbacks.device import Memory, process_memory, process_peak_memory
 from steptally.counts import ParamCount, module_name, name_groups
 
 Key = tuple[int, int]
@@ -126,7 +126,17 @@ class TorchProbe:
     def peak_memory(self) -> int | None:
         if self._device.type == "cpu":
             return process_peak_memory()
-        read = getattr(getattr(torch, self._device.type, None), "max_memory_allocated", None)
+        return self._ask_allocator("max_memory_allocated")
+
+    def memory(self) -> Memory:
+        if self._device.type == "cpu":
+            return Memory(process_memory())
+        if self._device.type == "mps":
+            return Memory(torch.mps.current_allocated_memory(), process_memory())
+        return Memory(self._ask_allocator("memory_allocated"), process_memory())
+
+    def _ask_allocator(self, figure: str) -> int | None:
+        read = getattr(getattr(torch, self._device.type, None), figure, None)
         return None if read is None else int(read(self._device))
 
 

@@ -4,6 +4,7 @@ import threading
 
 from steptally import ParamCount
 from steptally.budget import Budget, EpochShape
+from steptally.callbacks.device import Memory
 from steptally.callbacks.guard import Guard
 from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Part
@@ -36,6 +37,9 @@ class ScriptedProbe:
 
     def peak_memory(self):
         return None
+
+    def memory(self):
+        return Memory(None)
 
 
 class Loop:

@@ -7,8 +7,17 @@ from steptally.adapters.torch.distributed.layout import (
     data_parallel_size,
     is_sharded,
     steps_together,
+    strategy_of,
     team_of,
 )
 from steptally.adapters.torch.distributed.store import peers, world_size
 
-__all__ = ["data_parallel_size", "is_sharded", "peers", "steps_together", "team_of", "world_size"]
+__all__ = [
+    "data_parallel_size",
+    "is_sharded",
+    "peers",
+    "steps_together",
+    "strategy_of",
+    "team_of",
+    "world_size",
+]

@@ -29,6 +29,12 @@ def steps_together(model: torch.nn.Module) -> bool:
     return bool(_wrapper_sizes(model)) or is_sharded(model)
 
 
+def strategy_of(model: torch.nn.Module) -> str | None:
+    """A name for how it is spread. None where the ranks may exchange gradients by hand."""
+    kinds = {private.wrapper_kind(module) for module in model.modules()}
+    return ", ".join(sorted(filter(None, kinds))) or ("single" if world_size() == 1 else None)
+
+
 def is_sharded(model: torch.nn.Module) -> bool:
     """Whether a rank holds only a part of the gradients, so that their norm needs a collective."""
     kinds = (private.is_flat, private.is_partitioned, private.is_dtensor)

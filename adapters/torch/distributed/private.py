@@ -50,6 +50,14 @@ def wraps(module: torch.nn.Module, child: str) -> bool:
     return child in _WRAPPED
 
 
+def wrapper_kind(module: torch.nn.Module) -> str | None:
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel) or _is(module, "replicate"):
+        return "ddp"
+    if isinstance(module, torch.nn.DataParallel):
+        return "dp"
+    return next((kind for kind in ("fsdp1", "fsdp2", "deepspeed") if _is(module, kind)), None)
+
+
 def is_dtensor(tensor: torch.Tensor) -> bool:
     return _is(tensor, "dtensor")
 
