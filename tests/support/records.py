@@ -6,13 +6,25 @@ from steptally.record import RecordWriter
 from steptally.rows import End, Span, Start, Step
 
 
-def write(rows, rank=0, world_size=1, began=1000.0, process=None, folder="run", end=True):
+def write(
+    rows,
+    rank=0,
+    world_size=1,
+    began=1000.0,
+    process=None,
+    folder="run",
+    end=True,
+    setup=None,
+    **start,
+):
     with (
         mock.patch("os.getpid", lambda: process or 100 + rank),
         mock.patch("socket.gethostname", lambda: f"host{rank // 2}"),
     ):
-        writer = RecordWriter(folder, f"id of {rank}", rank=rank, world_size=world_size)
-    for row in [Start(wall_time=began), *rows, *[End(True)] * end]:
+        writer = RecordWriter(
+            folder, f"id of {rank}", rank=rank, world_size=world_size, setup=setup
+        )
+    for row in [Start(wall_time=began, **start), *rows, *[End(True)] * end]:
         writer.write(row)
     writer.close()
     return writer.folder / f"rank{rank}-attempt{writer.attempt}.jsonl"
