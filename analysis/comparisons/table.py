@@ -9,6 +9,7 @@ from steptally import names
 from steptally.analysis.comparisons.changes import Change
 from steptally.analysis.text import aligned, as_sections
 from steptally.callbacks.tables import note_text, share
+from steptally.flops import TERA
 from steptally.text import figure, flop, printable, seconds, size
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ _FORMS: dict[str, Callable[[float], str]] = {
     names.STEP_TIME: seconds,
     names.MFU: lambda value: share(value, 1).strip(),
     names.GOODPUT: lambda value: share(value, 1).strip(),
+    names.TFLOPS: lambda value: f"{flop(value * TERA)}/s",
     names.PEAK_MEMORY: size,
     names.FLOPS_PER_STEP: flop,
 }

@@ -17,7 +17,7 @@ from steptally.analysis.reports.digest import Digest
 from steptally.analysis.reports.replay import Replay
 from steptally.analysis.text import aligned, as_sections
 from steptally.callbacks.findings.text import findings_text
-from steptally.callbacks.tables import throughput_lines
+from steptally.callbacks.tables import share, throughput_lines
 from steptally.text import duration, progress_text, seconds
 
 _REFRESH_SECONDS = 1.0
@@ -93,7 +93,7 @@ class _Screen:
             pace.insert(0, ("latest steps", seconds(recent), "each"))
         for name, label in ((names.MFU, "MFU"), (names.GOODPUT, "goodput")):
             if name in summary:
-                pace.append((label, f"{summary[name]:.1%}", ""))
+                pace.append((label, share(summary[name], 1), ""))
         sections = {
             "Progress": terminal.progress_table(digest),
             "Pace": aligned(pace, left=(0, 2)),

@@ -40,7 +40,7 @@ def unoptimized_weights(symptoms: Symptoms) -> Iterator[Finding]:
         return
     yield Finding(
         "unoptimized_weights",
-        f"No optimizer holds {several(len(paths), 'tensor')} with gradients turned on",
+        f"No optimizer holds {several(len(paths), 'tensor')} with gradients on",
         f"These never change: {listed(paths)}.",
         None,
         "the whole run if they were meant to train, and else the time for their gradients",

@@ -63,7 +63,7 @@ def input_bound(symptoms: Symptoms) -> Iterator[Finding]:
         advice += " If the stalls begin each epoch, keep the workers (persistent_workers=True)."
     yield Finding(
         INPUT_BOUND,
-        f"The data loader is the bottleneck: {share:.0%} of a step is spent waiting for data",
+        f"Waiting for the data loader takes {share:.0%} of the step time",
         evidence,
         seen.time,
         "spent waiting for data",
