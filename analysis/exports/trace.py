@@ -38,7 +38,8 @@ def trace(digest: Digest) -> Iterator[str]:
 
 
 def _string(text: str) -> str:
-    return json.dumps(printable(text))
+    # Perfetto v52 rejects the whole file if a string ends in a backslash that is spelled as two.
+    return json.dumps(printable(text)).replace("\\\\", "\\u005c")
 
 
 class _ProcessTrace:

@@ -29,6 +29,7 @@ async function drawSteps(plot, data) {
       type: "scatter",
       mode: "markers",
       x: flagged.step,
+      cliponaxis: false,
       // Each flag has a level of its own, since neighbouring steps would cover each other.
       y: heights.map((y) => (y > ceiling ? ceiling * (0.98 - 0.025 * index) : y)),
       marker: {
@@ -46,7 +47,7 @@ async function drawSteps(plot, data) {
     ];
     return draw(plot, traces.map((trace, i) => ({ ...trace, visible: plot.data?.[i].visible })), {
       xaxis: countAxis("step", ...data.range),
-      yaxis: axis(`step time (${unit.name})`, log ? { type: "log", dtick: "D2" } : { type: "linear", range: [0, top] }),
+      yaxis: axis(`step time (${unit.name})`, log ? { type: "log", tickformat: ",~r", nticks: 6 } : { type: "linear", range: [0, top] }),
     });
   };
   const scale = button("Log scale", () => {
@@ -96,7 +97,7 @@ async function drawPhases(plot, data) {
       barmode: "stack",
       bargap: 0,
       hovermode: "x",
-      xaxis: countAxis("step", stack.first[0], stack.last.at(-1)),
+      xaxis: countAxis("step", ...stack.range),
       yaxis: axis(`time per step (${unit.name})`, { rangemode: "tozero" }),
     });
   };

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from steptally import names
 from steptally.analysis.page import palette
 from steptally.analysis.page.markup import Section, caption, omission, plot
 from steptally.analysis.page.thinning import Points, bucket_width, outline
@@ -124,8 +125,11 @@ class Curves:
         parts: defaultdict[str, list[Points]] = defaultdict(list)
         for rank in self._digest.ranks:
             for steps in (process.steps for process in rank.processes):
-                for flag, rows in steps.flags.items():
-                    if len(rows := rows[np.isfinite(steps.time[rows])]):
+                unmarked = np.isfinite(steps.time)
+                # A step with several flags is marked once, and above all as warm-up.
+                for flag in sorted(steps.flags, key=lambda flag: flag != names.WARMUP):
+                    if len(rows := steps.flags[flag][unmarked[steps.flags[flag]]]):
+                        unmarked[rows] = False
                         number = np.full(len(rows), rank.number)
                         points = Points(steps.step[rows], steps.time[rows], number)
                         parts[flag if flag in palette.FLAGS else "flagged"].append(points)

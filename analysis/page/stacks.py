@@ -71,8 +71,10 @@ def _stack(rank: Rank, phases: Sequence[str]) -> dict[str, Any] | None:
         known = np.isfinite(seconds)
         sums = np.add.reduceat(np.where(known, seconds, 0), starts)
         means.append(sums / np.add.reduceat(known, starts))
+    every = np.concatenate([process.steps.step for process in rank.processes])
     return {
         "rank": rank.number,
+        "range": np.array([every.min(), every.max()]),
         "width": width,
         "first": steps[starts],
         "last": steps[starts + sizes - 1],

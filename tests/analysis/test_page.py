@@ -72,7 +72,7 @@ def test_step_time_is_drawn_and_a_long_warm_up_does_not_squash_it(show):
     assert tab.hover("steps", 1, warm_up["y"][0]) == "step 1 warmup 60 s"
     tab.drag("steps", 2.5, 3.5, 50)
     assert tab.range("steps") == pytest.approx([2.5, 3.5], abs=0.05)
-    tab.page.get_by_text("Log scale").click()
+    tab.page.get_by_role("button", name="Log scale").click()
     assert tab.traces("steps")[1]["y"] == pytest.approx([60_000])
     assert tab.page.locator(".omission").count() == 0
 

@@ -92,6 +92,13 @@ def test_names_stay_text():
     assert (track, event["name"], event["args"]["parent"]) == (f"{name}: phases", name, name)
 
 
+def test_a_last_backslash_is_spelled_so_that_perfetto_finds_the_end_of_the_name():
+    write([span("a\\", 0, 1)])
+    text = io.StringIO()
+    report("run").write_trace(text)
+    assert '"name":"a\\u005c"' in text.getvalue()
+
+
 def assert_all_there_and_nested(intervals):
     with tempfile.TemporaryDirectory() as run:
         write([span("x", start / 10, end / 10) for start, end in intervals], folder=run)
