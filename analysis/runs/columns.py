@@ -13,6 +13,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from steptally import names
+
 Column = NDArray[np.float64]
 Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -64,6 +66,8 @@ class Steps:
         """Each step's seconds in a standard phase or one of the user's; 0 where it did not run."""
         if name in self.phases:
             return self.phases[name]
+        if name in names.PHASES and not self.phases:  # this process could not time any
+            return np.full(len(self), np.nan)
         seconds = np.zeros(len(self))
         if (sparse := self.user_phases.get(name)) is not None:
             seconds[sparse.rows] = sparse.seconds

@@ -134,6 +134,12 @@ def test_throughput_is_the_exact_sum_over_data_parallel_ranks(batches, replicas,
     assert rates == approx((per_step, 100 * per_step)) and summary["steps"] == 10
 
 
+def test_a_rank_with_no_phases_does_not_pull_their_means_down(capsys):
+    write(steps([WORK] * 5), 0, 2)
+    write([row._replace(phases=None) for row in steps([WORK] * 5)], 1, 2)
+    assert section(printed(capsys, "run"), "Step time")[3][:2] == ["compute", "0.900"]
+
+
 def test_a_missing_rank_makes_throughput_an_estimate_and_says_so():
     for rank in (0, 2):
         write(steps([WORK] * 10, samples=4), rank, 3, replicas=3)
