@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
 from steptally import names
+from steptally.callbacks.stalls import Look
 from steptally.callbacks.timeline import Reading
 from steptally.counts import ParamCount
 
@@ -19,6 +20,7 @@ class Draft:
     losses: list[tuple[SupportsFloat, float]] = field(default_factory=list)
     rates: dict[str, SupportsFloat] | None = None
     norms: list[SupportsFloat] | None = None
+    looks: tuple[Look, ...] = ()
     count: ParamCount | None = None
     mark: Any = None  #: the step's last
     beside: dict[str, float] | None = None  #: the phases that other threads ended in it

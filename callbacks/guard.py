@@ -16,6 +16,7 @@ COUNTING = "counting parameters"
 FLOPS = "counting FLOPs"
 PEAKS = "finding the device's peak"
 
+COMPILATIONS = "explaining compilations"
 FOLLOWING = "following the run"
 MEASURING = "measuring"
 

@@ -19,6 +19,7 @@ from steptally.callbacks.options import Part, Sync
 from steptally.callbacks.pacer import Standing
 from steptally.callbacks.profiling import Window
 from steptally.callbacks.spans import Spans
+from steptally.callbacks.stalls import STALLS, Look, Stalls
 from steptally.callbacks.timeline import Reading, Timeline, host_time
 from steptally.counts import ParamCount
 from steptally.flops import Flops
@@ -66,6 +67,8 @@ class Recorder:
         self._on_count = on_count
         self._counting = Part.WEIGHTS in ledger.parts
         self._training = Part.TRAINING in ledger.parts
+        #: None where the weights are not to be sampled.
+        self.stalls = Stalls() if self._counting and self._training and clock else None
         self._timeline: Timeline | None = None
         self._draft = Draft()
         self._pending: deque[Draft] = deque()
@@ -209,6 +212,10 @@ class Recorder:
         if compilation is not None:
             self.ledger.add(compilation)
 
+    def sample(self, look: Look) -> None:
+        """A look at the weights has been queued, and can be read after this step."""
+        self._draft.looks += (look,)
+
     def untimed(self, why: str) -> None:
         """The clock has not seen this step's work, so it would give the time to queue that."""
         self._draft.timed = False
@@ -308,9 +315,13 @@ class Recorder:
             fields.update(self._guard.call(_SCALARS, draft.scalars, reading is not None) or {})
         if draft.count is not None:
             self.ledger.add(draft.count)
-        self.ledger.add(
-            Step(batches=draft.batches, samples=draft.samples, tokens=draft.tokens, **fields)
-        )
+        step = Step(batches=draft.batches, samples=draft.samples, tokens=draft.tokens, **fields)
+        self.ledger.add(step)
+        if reading is None:  # nothing shows when a look has arrived
+            self.stalls = None
+        elif self.stalls is not None:
+            for stall in self._guard.call(STALLS, self.stalls.add, step, draft.looks) or ():
+                self.ledger.add(stall)
         if draft.log:
             self.ledger.log()
 
@@ -331,6 +342,10 @@ class Recorder:
             count = self._recount(started=True)
             if count is not None:
                 self.ledger.add(count)
+        if self.stalls is not None:
+            looks = () if end is None else self._draft.looks
+            for stall in call(STALLS, self.stalls.close, looks) or ():
+                self.ledger.add(stall)
         self.ledger.add(End(completed, end, memory))
         self.ledger.close()
 

@@ -16,7 +16,7 @@ from steptally.adapters.jax.steps import Traits
 from steptally.adapters.jax.store import peers
 from steptally.adapters.loop import Loop, Turn
 from steptally.callbacks.feed import Feed, Layout
-from steptally.callbacks.guard import FLOPS, MEASURING, Guard
+from steptally.callbacks.guard import COMPILATIONS, FLOPS, MEASURING, Guard
 from steptally.callbacks.loaders import batch_size_of, inside_bar
 from steptally.callbacks.loop_pacers import CarryingPacer
 from steptally.callbacks.options import Options
@@ -24,7 +24,6 @@ from steptally.position import BatchSize
 
 #: Apart from measuring: the budget depends on it, and must come out the same on every rank.
 _SHARES = "reading how a batch is split"
-_COMPILATIONS = "explaining compilations"
 
 
 class JaxLoop(Loop[JaxMeter]):
@@ -105,7 +104,7 @@ class JaxLoop(Loop[JaxMeter]):
             guard.call(_SHARES, self._check_size, turn, traits, args, kwargs)
             self.start()
         if self._measuring:
-            guard.call(_COMPILATIONS, history.before_call, args, kwargs)
+            guard.call(COMPILATIONS, history.before_call, args, kwargs)
         self.measure(JaxMeter.enter_call)
         in_step = turn is not None or alone
         flops = self.meter.flops if self.meter is not None and in_step else None
@@ -116,9 +115,7 @@ class JaxLoop(Loop[JaxMeter]):
             outputs = function(*args, **kwargs)
         self.measure(JaxMeter.leave_call)
         history.count_call(compiled=watch.seconds is not None)
-        cause = (
-            guard.call(_COMPILATIONS, history.explain, args, kwargs) if self._measuring else None
-        )
+        cause = guard.call(COMPILATIONS, history.explain, args, kwargs) if self._measuring else None
         if (seconds := watch.seconds) is not None:
             step = self.pacer.position.steps + 1
             self.measure(lambda meter: meter.compiled(traits, step, seconds, cause))

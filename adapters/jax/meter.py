@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, SupportsFloat
 
 import jax
@@ -15,11 +16,13 @@ from steptally.adapters.jax.compiles import Cause, CompileWatch
 from steptally.adapters.jax.counting import Census
 from steptally.adapters.jax.flops import CallFlops
 from steptally.adapters.jax.models import Model
+from steptally.adapters.jax.optimizers import Anatomy
 from steptally.adapters.jax.probe import JaxProbe
 from steptally.adapters.jax.profilers import profiler_for
 from steptally.adapters.jax.rates import RATES, Rates
 from steptally.adapters.jax.results import Mean, Results, late
 from steptally.adapters.jax.setups import describe
+from steptally.adapters.jax.stalls import WeightSampler
 from steptally.adapters.jax.steps import Traits
 from steptally.adapters.jax.store import peers
 from steptally.adapters.meter import Meter
@@ -28,6 +31,7 @@ from steptally.callbacks.guard import TIMING, Guard
 from steptally.callbacks.options import Options
 from steptally.callbacks.pacer import Standing
 from steptally.callbacks.profiling import Profiler
+from steptally.callbacks.stalls import STALLS, Look
 from steptally.capture import Capture
 from steptally.position import BatchSize
 from steptally.rows import Compilation
@@ -45,6 +49,7 @@ class JaxMeter(Meter):
         options: Options,
         guard: Guard,
         model: Model,
+        anatomies: list[Anatomy | None],
         census: Census | None,
         rates: Rates | None,
         replicas: int | None,
@@ -63,6 +68,9 @@ class JaxMeter(Meter):
         self._recompilations = 0
         self._warned_of_recompiling = False
         self.flops = CallFlops(options, self.recorder, model, self._drain)
+        self._sampler: WeightSampler | None = None
+        if census is not None and (judge := self.recorder.stalls) is not None:
+            self._sampler = guard.call(STALLS, WeightSampler, judge, model, census, anatomies)
 
     def _profiler(self, capture: Capture, rank: int) -> Profiler:
         return profiler_for(self._drain, capture, rank)
@@ -123,6 +131,8 @@ class JaxMeter(Meter):
                 )
         if ours.seconds is not None:
             self.recorder.compiled()
+        if self._sampler is not None:
+            guard.call(STALLS, self._sampler.called, outputs, traits.weight_places)
         if loss is not None:
             self._losses.setdefault(traits, []).append(late(loss))
         if norm is not None:
@@ -131,6 +141,7 @@ class JaxMeter(Meter):
 
     def _locate(self, traits: Traits, outputs: Any) -> None:
         traits.results = results = Results(outputs, self._model, traits.selector)
+        traits.weight_places = {}
         if self._rates is not None:
             traits.state_places = self._guard.call(RATES, self._rates.places_in, outputs) or []
         if results.in_doubt:
@@ -182,7 +193,17 @@ class JaxMeter(Meter):
                 'optax.tree.norm(grads) from it, in a dict, as "grad_norm".'
             )
         self._called = False
+        if self._sampler is not None:
+            self._sample(self._sampler.end_step)
+            self._sampler = None if self._sampler.is_done else self._sampler
         self.recorder.end_step(standing, flops=self.flops.end_step())
+
+    def _sample(self, take: Callable[[Callable[[Any], None]], list[Look]]) -> None:
+        with CompileWatch() as ours:
+            for look in self._guard.call(STALLS, take, self._clock.follow) or ():
+                self.recorder.sample(look)
+        if ours.seconds is not None:
+            self.recorder.compiled()
 
     def close(self, completed: bool) -> None:
         if self._blind_loads > max(self._loads / 2, 3):
@@ -191,6 +212,8 @@ class JaxMeter(Meter):
                 "loader kept Python too busy to notice. So the host is what limits this run."
             )
         try:
+            if completed and self._sampler is not None:
+                self._sample(self._sampler.close)
             super().close(completed)
         finally:
             self._clock.close()

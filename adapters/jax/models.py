@@ -55,6 +55,7 @@ class Trained:
     step: Any = None  #: its counter of updates
     #: Gives NNX's optimizer, which a step changes in place, for as long as the script keeps it.
     optimizer: Callable[[], Any] = field(default=lambda: None)
+    module: Callable[[], Any] = field(default=lambda: None)  #: the same, for its NNX model
 
     @property
     def gradients(self) -> Any:
@@ -81,7 +82,7 @@ class Model:
 
     def owns(self, value: Any) -> bool:
         """Whether this argument or result of a step is a part of the model, or of its state."""
-        if _is_state(value) or isinstance(value, nnx_class("Pytree")):
+        if is_state(value) or isinstance(value, nnx_class("Pytree")):
             return True
         return not self.outlines.isdisjoint(trees.outlines(value))
 
@@ -95,7 +96,7 @@ def read_model(state: Any, optimizers: Sequence[Any], tx: Any, frozen: Any) -> M
     optimizers = [*optimizers, *([] if tx is None else [tx])]
     if isinstance(state, Mapping) and not optimizers and state:
         for name, part in state.items():
-            holder, *its_own = part if isinstance(part, tuple) and not _is_state(part) else [part]
+            holder, *its_own = part if isinstance(part, tuple) and not is_state(part) else [part]
             _add_trained(model, str(name), holder, its_own)
     else:
         _add_trained(model, None, state, optimizers)
@@ -104,7 +105,7 @@ def read_model(state: Any, optimizers: Sequence[Any], tx: Any, frozen: Any) -> M
     return model
 
 
-def _is_state(value: Any) -> bool:
+def is_state(value: Any) -> bool:
     return hasattr(value, "params") and hasattr(value, "opt_state")
 
 
@@ -127,7 +128,7 @@ def _add_trained(model: Model, name: str | None, holder: Any, optimizers: list[A
             params = sys.modules["flax.nnx"].as_pure(variables)
             step = optimizer.step.get_value()
             trained = _trained(model, name, optimizer.tx, params, step, variables)
-            trained.optimizer = weakref.ref(optimizer)
+            trained.optimizer, trained.module = weakref.ref(optimizer), weakref.ref(holder)
         return
     if isinstance(holder, nnx_class("Module")):
         raise ConfigError(
@@ -140,7 +141,7 @@ def _add_trained(model: Model, name: str | None, holder: Any, optimizers: list[A
         got = f"a {type(optimizers[-1]).__name__}" if optimizers else "no optimizer"
         raise ConfigError(f"{what} came with {got}, so its trained part is unknown. {_FORMS}")
     params, step = holder, None
-    if _is_state(holder):
+    if is_state(holder):
         params, step = holder.params, getattr(holder, "step", None)
         if (
             isinstance(params, Mapping) and private.FP8_COLLECTION in params
@@ -169,7 +170,7 @@ def _trained(
 def _add_frozen(model: Model, tree: Any, name: str | None = None, divisible: bool = True) -> None:
     if isinstance(tree, nnx_class("Module")):
         tree, divisible = sys.modules["flax.nnx"].state(tree), False
-    elif _is_state(tree):
+    elif is_state(tree):
         tree, divisible = tree.params, False
     model.remember(tree)
     if divisible and (parts := _separate_parts(tree, model)):
@@ -185,7 +186,7 @@ def _separate_parts(tree: Any, model: Model) -> list[tuple[str | None, Any]]:
         return [(None, part) for part in tree]
     if not isinstance(tree, Mapping) or "params" in tree or not _ALWAYS_STATE.isdisjoint(tree):
         return []
-    holders = any(_is_state(x) or isinstance(x, nnx_class("Module")) for x in tree.values())
+    holders = any(is_state(x) or isinstance(x, nnx_class("Module")) for x in tree.values())
     separate = holders or not leading_axis(tree, None, model.devices)
     return [(str(name), part) for name, part in tree.items()] if separate else []
 

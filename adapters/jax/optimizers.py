@@ -45,6 +45,7 @@ class Anatomy:
         self.treatments: list[Treatment] = []
         #: The batches in an update: a number, or a function of the update's index.
         self.every: int | Callable[[int], int] = 1
+        self.has_foreign_stage = False  #: one that is not optax's own, or is experimental
         self.fixed_rates: dict[tuple[int, ...], float] = {}
         self.moving_rates: list[tuple[int, ...]] = []
         self._program = jax.make_jaxpr(functools.partial(self._trace, trained.tx))(
@@ -59,6 +60,7 @@ class Anatomy:
         walk = _Walk(params)
         walk.through(tx.update, params, state)
         self.treatments, self.every = list(walk.treatments.values()), walk.every
+        self.has_foreign_stage = walk.has_foreign_stage
         rates = []
         for treatment in self.treatments:
             key = treatment.factors
@@ -100,6 +102,7 @@ class _Walk:
     def __init__(self, params: Any) -> None:
         self.treatments = {id(leaf): Treatment() for leaf in jax.tree.leaves(params)}
         self.factors: list[Any] = []
+        self.has_foreign_stage = False
         self.every: int | Callable[[int], int] = 1
 
     def _change(self, params: Any, change: Callable[[Treatment], Treatment]) -> None:
@@ -109,6 +112,7 @@ class _Walk:
     def through(self, update: Callable[..., Any], params: Any, state: Any) -> None:
         stage = private.stage_of(update)
         kind, parts = stage.kind, stage.parts
+        self.has_foreign_stage |= stage.experimental or not kind
         if kind == "chain":
             for inner, its_state in zip(parts["updates"], state, strict=True):
                 self.through(inner, params, its_state)

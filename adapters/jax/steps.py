@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from steptally.adapters.jax import private
 from steptally.adapters.jax.compiles import History
+from steptally.adapters.jax.places import Place
 from steptally.adapters.jax.results import Results, Selector
 from steptally.adapters.jax.trees import Path
 
@@ -31,6 +32,7 @@ class Traits:
         self.history = History(function)
         self.results: Results | None = None
         self.state_places: list[Path | None] = []
+        self.weight_places: dict[object, Place | None] = {}
         self.batch_arguments: list[int | str] | None = None
         self._last_values: dict[str, Any] = {}
         self._donates = False

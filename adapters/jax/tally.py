@@ -117,7 +117,9 @@ class Tally(LoopTally):
         if replicas is not None:
             sizes.set_shares(replicas := whole_number("replicas", replicas))
             pacer.set_replicas(replicas)
-        make_meter = functools.partial(JaxMeter, options, guard, model, census, rates, replicas)
+        make_meter = functools.partial(
+            JaxMeter, options, guard, model, anatomies, census, rates, replicas
+        )
         super().__init__(JaxLoop(options, guard, pacer, sizes, make_meter))
         self._traits: weakref.WeakKeyDictionary[Any, Traits] = weakref.WeakKeyDictionary()
 

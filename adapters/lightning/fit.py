@@ -16,9 +16,11 @@ from steptally.adapters.lightning.meter import Meter, ValidationTrial
 from steptally.adapters.lightning.outputs import TrainerOutputs
 from steptally.adapters.lightning.ranks import peers_of
 from steptally.adapters.patches import Patches
+from steptally.adapters.torch.compiles import StepCompiles
 from steptally.adapters.torch.graphs import watch_compiler
+from steptally.adapters.torch.private import Describe
 from steptally.callbacks.batches import SIZES, size_from
-from steptally.callbacks.guard import FOLLOWING, MEASURING, Guard
+from steptally.callbacks.guard import COMPILATIONS, FOLLOWING, MEASURING, Guard
 from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Options, Part
 from steptally.callbacks.recorder import Recorder
@@ -55,6 +57,7 @@ class Fit:
         except BaseException:
             self._patches.undo()
             raise
+        self._compiles = StepCompiles()
         self._trial = ValidationTrial()
         self._meter: Meter | None = None
         self._ledger: Ledger | None = None
@@ -66,7 +69,9 @@ class Fit:
         if self._measuring and (undo := guard.call(_COMPILER, watch_compiler, self._compiled)):
             self._patches.on_undo(undo)
 
-    def _compiled(self) -> None:
+    def _compiled(self, describe: Describe) -> None:
+        in_step = self._meter is not None and self._trainer.training
+        self._guard.call(COMPILATIONS, self._compiles.add, describe, in_step)
         if self._meter is not None:
             self._guard.call(MEASURING, self._meter.compiled)
 
@@ -160,6 +165,8 @@ class Fit:
             if ends_step:
                 standing = course.pacer.standing()
                 left = self._guard.call("eta", course.validations_left, standing.steps_left)
+                if compilation := self._compiles.end_step(standing.step):
+                    meter.recorder.compiled(compilation)
                 self._guard.call(MEASURING, meter.end_step, standing, left)
 
     def _size_of_own_fetch(self, batch: Any, before: int) -> BatchSize:

@@ -18,6 +18,7 @@ from steptally.adapters.torch.clocks import clock_for
 from steptally.adapters.torch.distributed import is_sharded
 from steptally.adapters.torch.probe import TorchProbe
 from steptally.adapters.torch.profilers import profiler_for
+from steptally.adapters.torch.stalls import WeightSampler
 from steptally.callbacks.device import Clock
 from steptally.callbacks.guard import COUNTING, FLOPS, TIMING, Guard
 from steptally.callbacks.options import Options, Part
@@ -98,6 +99,7 @@ class Meter:
             phases=Part.TIME in parts,
             on_count=outputs.print_count,
         )
+        self._sampler = WeightSampler(model, self.recorder, self._probe.to_host)
 
     def start(self, start: Start) -> None:
         trainer, recorder = self._trainer, self.recorder
@@ -136,6 +138,7 @@ class Meter:
         if self._gradient_norm:
             scaler = getattr(self._trainer.precision_plugin, "scaler", None)
             call("gradient_norm", self._probe.read_gradients, optimizer, scaler)
+        self._sampler.before_update(optimizer)
 
     def end_batch(self, size: BatchSize, outputs: Any) -> None:
         if self._phases is not None:

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from steptally.adapters.torch import private
 from steptally.adapters.torch.callers import read_callers
 from steptally.adapters.torch.counter import Counter
+from steptally.adapters.torch.private import Describe
 from steptally.flops import FlopSum
 
 _SHAPES_KEPT = 64
@@ -27,11 +28,11 @@ class _Cost(NamedTuple):
     backward: FlopSum
 
 
-def watch_compiler(on_compile: Callable[[], None]) -> Callable[[], None]:
+def watch_compiler(on_compile: Callable[[Describe], None]) -> Callable[[], None]:
     """Keep each graph that is compiled from now on, until the returned function is called."""
 
-    def keep(graph: torch.fx.GraphModule, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        on_compile()
+    def keep(graph: torch.fx.GraphModule, compiled: Any, describe: Describe) -> Callable[..., Any]:
+        on_compile(describe)
         return _Graph(graph, compiled).call
 
     return private.wrap_compiled_graphs(keep)

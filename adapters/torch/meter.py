@@ -17,18 +17,21 @@ from steptally.adapters.outputs import JobOutputs
 from steptally.adapters.patches import Patches
 from steptally.adapters.torch import distributed
 from steptally.adapters.torch.clocks import clock_for
+from steptally.adapters.torch.compiles import StepCompiles
 from steptally.adapters.torch.flops import BatchFlops
 from steptally.adapters.torch.graphs import watch_compiler
 from steptally.adapters.torch.hardware import TorchHardware, weights_dtype
 from steptally.adapters.torch.norms import Norms
 from steptally.adapters.torch.optimizers import Optimizers
 from steptally.adapters.torch.phases import Phases
+from steptally.adapters.torch.private import Describe
 from steptally.adapters.torch.probe import TorchProbe
 from steptally.adapters.torch.profilers import profiler_for
 from steptally.adapters.torch.setups import describe
+from steptally.adapters.torch.stalls import WeightSampler
 from steptally.adapters.torch.wrappers import is_deepspeeds
 from steptally.callbacks.flop_meter import FlopMeter
-from steptally.callbacks.guard import COUNTING, FLOPS, MEASURING, TIMING, Guard
+from steptally.callbacks.guard import COMPILATIONS, COUNTING, FLOPS, MEASURING, TIMING, Guard
 from steptally.callbacks.options import Options, Part
 from steptally.callbacks.pacer import Standing
 from steptally.callbacks.profiling import Profiler
@@ -83,6 +86,8 @@ class TorchMeter(Meter):
             options, self.recorder, lambda: TorchHardware(device, weights_dtype(model))
         )
         self._batch = BatchFlops(model, self._flops, self._may_count)
+        self._sampler = WeightSampler(model, self.recorder, self._probe.to_host)
+        self._compiles = StepCompiles()
         self._norms: Norms | None = None
         self._phases: Phases | None = None
         self._in_batch = self._is_paused = self._ends_step = self._has_moved = False
@@ -120,10 +125,11 @@ class TorchMeter(Meter):
         working = self._guard.failed.isdisjoint((FLOPS, MEASURING))
         return working and not self.recorder.is_profiling
 
-    def _compiled(self) -> None:
+    def _compiled(self, describe_frame: Describe) -> None:
         self._batch.compiled()
-        if self._in_batch and not self._is_paused:
+        if in_step := self._in_batch and not self._is_paused:
             self.recorder.compiled()
+        self._guard.call(COMPILATIONS, self._compiles.add, describe_frame, in_step)
 
     def begin_batch(self, batch: Any, ends_step: bool) -> None:
         assert self._phases is not None
@@ -146,7 +152,7 @@ class TorchMeter(Meter):
         if self._norms is not None and self._ends_step:
             self._guard.call(_NORM, self._norms.take)
 
-    def _before_update(self, stepped: Optimizer) -> None:
+    def _before_update(self, stepped: Optimizer, has_closure: bool) -> None:
         call, optimizer = self._guard.call, self._optimizers.find(stepped)
         self._has_updated = True
         if optimizer is None:
@@ -164,6 +170,8 @@ class TorchMeter(Meter):
             call(COUNTING, self._probe.watch_flags, optimizer)
         if self._norms is not None:
             call(_NORM, self._norms.keep, optimizer)
+        if not has_closure:  # which has yet to compute the gradients
+            self._sampler.before_update(optimizer)
 
     def log(self, loss: Any, scale: float = 1.0) -> None:
         """The loss of the batch, now, since the script may go on to change the tensor."""
@@ -192,6 +200,8 @@ class TorchMeter(Meter):
                 'and else as forward, unless it is in tally.phase("transfer").'
             )
         self._batch.table.end_step()
+        if compilation := self._compiles.end_step(standing.step):
+            self.recorder.compiled(compilation)
         self.recorder.end_step(standing, flops=self._flops.end_step())
 
     def span(

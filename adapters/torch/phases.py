@@ -29,7 +29,8 @@ class Phases:
     """It listens between `listen` and `stop`, in that thread.
 
     `meeting` is where ranks may wait for each other: WAIT at the end of backward, or BARRIER
-    between that and the update, where a loop exchanges gradients by itself.
+    between that and the update, where a loop exchanges gradients by itself. `before_update` also
+    hears whether the update has a closure.
     """
 
     def __init__(
@@ -38,7 +39,7 @@ class Phases:
         patches: Patches,
         meeting: str | None,
         after_backward: Callable[[], None],
-        before_update: Callable[[Optimizer], None],
+        before_update: Callable[[Optimizer, bool], None],
     ) -> None:
         self._recorder = recorder
         self._wait = WaitMark(recorder) if meeting == names.WAIT else None
@@ -134,9 +135,9 @@ class Phases:
         self._updates += 1
         if self._updates > 1:
             return None
-        self._before_update(optimizer)
         # `args` begins with the optimizer.
         given = args[1] if len(args) > 1 else kwargs.get("closure")
+        self._before_update(optimizer, callable(given))
         if not callable(given):
             exchanged = self._exchanges and self._has_seen_backward
             self._turn_to(names.BARRIER if exchanged else self._unnamed(), names.OPTIMIZER)

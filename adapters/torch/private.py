@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import re
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
@@ -218,7 +220,35 @@ def function_in(frame: FrameType) -> Any:
 # The compiler -------------------------------------------------------------------------------------
 
 
-def wrap_compiled_graphs(wrap: Callable[[Any, Any], Any]) -> Callable[[], None]:
+class CompiledFrame(NamedTuple):
+    """A function, or its part after a graph break, that has just been compiled."""
+
+    code: CodeType
+    function: str
+    seconds: float  #: to trace it and to compile its forward graph
+    with_gradients: bool
+    failures: list[str]  #: why each earlier graph of this code did not fit, the latest used first
+
+
+#: Works only during the compilation.
+Describe = Callable[[], CompiledFrame]
+
+
+def _compiled_frame(output: Any) -> CompiledFrame:
+    # torch has worked out the failures for its own logs, and has no public reader for them.
+    from torch._dynamo import utils
+
+    code, context = output.root_tx.f_code, utils.get_metrics_context()
+    failures = []
+    if (first := context._metrics.get("recompile_reason")) is not None:
+        known = list(utils.guard_failures.get(code, ()))
+        failures = known[-1 - known[::-1].index(first) :] if first in known else [first]
+    name = re.sub(r"^torch_dynamo_resume_in_(.*?)_at_\d+$", r"\1", code.co_name)
+    seconds = (time.time_ns() - context._start_time_ns) / 1e9
+    return CompiledFrame(code, name, seconds, torch.is_grad_enabled(), failures)
+
+
+def wrap_compiled_graphs(wrap: Callable[[Any, Any, Describe], Any]) -> Callable[[], None]:
     """Pass each graph, with what the backend made of it, through `wrap`. Returns the undo.
 
     No public hook has both, short of replacing the user's backend.
@@ -230,7 +260,9 @@ def wrap_compiled_graphs(wrap: Callable[[Any, Any], Any]) -> Callable[[], None]:
     def compile_graph(output: Any, graph: Any, inputs: Any) -> Any:
         compiled = original(output, graph, inputs)
         stored = output.export or output.package is not None  # these get pickled
-        return wrap(graph, compiled) if active and not stored else compiled
+        if stored or not active:
+            return compiled
+        return wrap(graph, compiled, lambda: _compiled_frame(output))
 
     def undo() -> None:
         nonlocal active

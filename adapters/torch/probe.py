@@ -115,13 +115,15 @@ class TorchProbe:
             return float(scalar) if hasattr(scalar, "__float__") else None
         if scalar.numel() != 1 or is_dtensor(scalar):
             return None
-        if scalar.is_cpu:
-            return float(scalar.item())
-        if scalar.is_cuda and self._device.type == "cuda":
+        return float(scalar.item()) if scalar.is_cpu else self.to_host(scalar)
+
+    def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy that can be read, with no wait, once the next mark has been reached."""
+        if tensor.is_cuda and self._device.type == "cuda":
             # By way of the clock's device, whose next mark then lies behind the copy.
-            on_device = scalar.detach().to(self._device, non_blocking=True)
+            on_device = tensor.detach().to(self._device, non_blocking=True)
             return on_device.to("cpu", non_blocking=True)
-        return scalar.detach().clone()
+        return tensor.detach().clone()
 
     def peak_memory(self) -> int | None:
         if self._device.type == "cpu":
