@@ -29,6 +29,7 @@ CASES = [
     Case("input_bound", "too few workers", TORCH + LIGHTNING, Plan(load_delay=0.06, workers=1)),
     Case("straggler", "rank 2 loads slowly", ON_TORCH, Plan(ranks=4, width=64, load_delay=0.04)),
     Case("straggler", "rank 2 is slow", ON_TORCH, Plan(ranks=4, width=64, step_delay=0.04)),
+    Case("straggler", "a short run", TORCH, Plan(steps=10, ranks=4, width=64, step_delay=0.1)),
     Case("recompilation", "five lengths", ALL, Plan(lengths="varied", compiled="static")),
     Case("slowdown: time", "each step takes longer", ALL, Plan(steps=60, drift=0.0006)),
     Case("slowdown: memory", "each step keeps an array", ALL, Plan(steps=60, leak=4 * 2**20)),

@@ -42,7 +42,10 @@ class Net(nn.Module):
         if plan.compiled != "no":
             dynamic = False if plan.compiled == "static" else None
             self._encode = torch.compile(self._encode, backend="aot_eager", dynamic=dynamic)
-        self.register_state_dict_pre_hook(lambda *_: time.sleep(plan.save_delay))
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        time.sleep(self._plan.save_delay)  # each framework's checkpoint asks for it once
+        return super().state_dict(*args, **kwargs)
 
     def forward(self, x: torch.Tensor, ids: torch.Tensor) -> dict[str, torch.Tensor]:
         if self.training:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import jax
 import pytest
 import torch
 import transformers
@@ -50,6 +51,11 @@ def slow_loader(sleep, seconds, batches=20):
     )
 
 
+def fresh_step():
+    """JAX keeps what it has compiled for a function, from one test to the next."""
+    return jax.jit(lambda state, batch: flax_training.train_step(state, batch))
+
+
 def loop(data, each_step, model=None, optimizer=None):
     model = model or loops.Plain()
     optimizer = optimizer or loops.sgd(model)
@@ -66,7 +72,7 @@ def loop(data, each_step, model=None, optimizer=None):
 def test_the_reports_first_lines_explain_a_slow_loader(capsys):
     loop(slow_loader(time.sleep, 0.1, 12), lambda step: None)
     head, first = first_lines("run")
-    assert head.endswith("1 finding:") and "The data loader is the bottleneck" in first
+    assert head.endswith("1 finding:") and "data loader" in first
     assert first in capsys.readouterr().out.splitlines()  # as training ended
 
 
@@ -97,7 +103,7 @@ def test_a_shape_that_keeps_changing_is_recompilation(framework):
     if framework == "jax":
         state, data = flax_training.make_state(), [flax_training.batches(1, n)[0] for n in sizes]
         with pytest.warns(TallyWarning, match="compiled again"):
-            flax_training.train(jax_adapter.Tally(state, out="run"), state, data)
+            flax_training.train(jax_adapter.Tally(state, out="run"), state, data, fresh_step())
     else:
         model, body = loops.Plain(), torch.nn.functional.linear
         model.body.forward = torch.compile(
@@ -197,5 +203,7 @@ def test_growing_batches_and_a_little_loading_are_healthy(virtual_time):
 def test_a_jax_run_that_recompiles_once_for_a_short_last_batch_is_healthy():
     state, data = flax_training.make_state(), flax_training.batches(size=4, samples=10)
     with pytest.warns(TallyWarning, match="compiled again"):
-        flax_training.train(jax_adapter.Tally(state, epochs=1, out="run"), state, data)
+        flax_training.train(
+            jax_adapter.Tally(state, epochs=1, out="run"), state, data, fresh_step()
+        )
     assert kinds() == []

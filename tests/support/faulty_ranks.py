@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from steptally.adapters.torch import Tally
 from support.ranks import collectives, report
 
-SLOW_RANK, DELAY, STEPS = 2, 0.25, 10
+SLOW_RANK, DELAY = 2, 0.2
 
 
 class Net(torch.nn.Module):
@@ -29,8 +29,8 @@ def dawdle(seconds):
     time.sleep(seconds * (dist.get_rank() == SLOW_RANK))
 
 
-def batches(delay):
-    for _ in range(STEPS):
+def batches(delay, steps=10):
+    for _ in range(steps):
         dawdle(delay)
         yield torch.randn(8, 32)
 
@@ -46,10 +46,10 @@ def train(model, optimizer, data, delay=0.0):
     return collectives() - before
 
 
-def measured(name, model, loading=0.0, computing=0.0):
+def measured(name, model, loading=0.0, computing=0.0, steps=10):
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
     with Tally(model, optimizer, out=name, verbose=False, peak_tflops=1) as tally:
-        return train(model, optimizer, tally.batches(batches(loading)), computing)
+        return train(model, optimizer, tally.batches(batches(loading, steps)), computing)
 
 
 def stalling(name):
@@ -63,8 +63,8 @@ def stalling(name):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    measured("data", DistributedDataParallel(Net()), loading=DELAY)
-    measured("forward", DistributedDataParallel(Net()), computing=DELAY)
+    measured("data", DistributedDataParallel(Net()), loading=DELAY, steps=24)
+    measured("forward", DistributedDataParallel(Net()), computing=DELAY, steps=24)
     counts = {}
     for name in ("ddp", "fsdp1", "fsdp2"):
         bare = stalling(name)
