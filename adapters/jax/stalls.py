@@ -24,6 +24,8 @@ from steptally.callbacks import stalls
 from steptally.callbacks.stalls import Look, Motion, Sight, Stalls, Tensor
 from steptally.flops import dtype_name
 
+Prints = list[Print | None]
+
 
 class _Leaf(NamedTuple):
     position: int  #: among the parameters
@@ -57,6 +59,8 @@ class WeightSampler:
                 if watch not in places:
                     places[watch] = place_in(outputs, watch.trained)
                 watch.keep(leaves_of(watch.trained, outputs, places[watch]), self._steps + 1)
+                if self._steps == 0:
+                    watch.rehearse()
 
     def end_step(self, follow: Callable[[Any], None]) -> list[Look]:
         self._steps += 1
@@ -113,6 +117,7 @@ class _Watch:
         # A stage that is not optax's own may keep a master copy, or the rounding errors.
         self._is_plain = anatomy is not None and not anatomy.has_foreign_stage
         self._kept: tuple[int, list[Any], list[Any]] | None = None
+        self._has_rehearsed = False
         self._first: dict[Tensor, Print] = {}
         self._latest: dict[Tensor, Print] = {}
         #: The parts of the state that gather gradients. An accumulator is empty after each step.
@@ -127,11 +132,20 @@ class _Watch:
             params, state = ([_weakly(leaf) for leaf in part] for part in leaves)
             self._kept = step, params, state
 
+    def rehearse(self) -> None:
+        """Compile inside the step's first call, which a script's own stopwatch leaves out."""
+        if not self._has_rehearsed and self._leaves:
+            self._has_rehearsed = self._take(1, lambda numbers: None) is not None
+
     def look(self, step: int, follow: Callable[[Any], None], is_last: bool) -> Look | None:
-        kept, self._kept = self._kept, None
-        if kept is None or kept[0] != step:
+        if (read := self._take(step, follow)) is None:
             return None
-        _, params, state = kept
+        return functools.partial(self._read, read, step, step > stalls.SETTLED and not is_last)
+
+    def _take(self, step: int, follow: Callable[[Any], None]) -> Callable[[], Prints] | None:
+        if self._kept is None or self._kept[0] != step:
+            return None
+        _, params, state = self._kept
         arrays = [
             [params[leaf.position](), *(state[index]() for index in leaf.slots.values())]
             for leaf in self._leaves
@@ -139,10 +153,9 @@ class _Watch:
         if not all(array is not None and not array.is_deleted() for row in arrays for array in row):
             return None
         sampled = [leaf.is_half and leaf.is_matrix and self._is_plain for leaf in self._leaves]
-        read = prints.take(arrays, sampled, follow)
-        return functools.partial(self._read, read, step, step > stalls.SETTLED and not is_last)
+        return prints.take(arrays, sampled, follow)
 
-    def _read(self, read: Callable[[], list[Print | None]], step: int, compares: bool) -> Sight:
+    def _read(self, read: Callable[[], Prints], step: int, compares: bool) -> Sight:
         pairs = list(zip(self._leaves, read(), strict=True))
         seen = [(leaf, now) for leaf, now in pairs if now is not None]
         for leaf, now in seen:

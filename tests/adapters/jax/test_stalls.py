@@ -150,11 +150,11 @@ def test_a_stall_is_withdrawn_when_a_gradient_comes_after_all():
     assert [(row["step"], row["weights"]) for row in rows] == [(64, WIDTH**2), (128, 0)]
 
 
-def test_a_healthy_run_is_looked_at_once(monkeypatch):
+def test_a_healthy_run_is_looked_at_in_its_first_step_only(monkeypatch):
     looks, take = [], prints.take
     monkeypatch.setattr(prints, "take", lambda *args: looks.append(1) or take(*args))
     train(optax.adam(1e-2), steps=70)
-    assert len(looks) == 1
+    assert len(looks) == 2  # one of them to compile the program
 
 
 @pytest.mark.parametrize("form", ["bare", "pmap"])
