@@ -151,6 +151,7 @@ def test_a_stall_is_withdrawn_when_a_gradient_comes_after_all():
 
 
 def test_a_healthy_run_is_looked_at_in_its_first_step_only(monkeypatch):
+    monkeypatch.setitem(QUIET, "sync", "step")  # or the loop may look again before it has read
     looks, take = [], prints.take
     monkeypatch.setattr(prints, "take", lambda *args: looks.append(1) or take(*args))
     train(optax.adam(1e-2), steps=70)
