@@ -125,6 +125,9 @@ def _last_to_arrive(steps: _Together, leg: Sequence[str], most: int) -> Lag | No
     late = int(np.argmax(-np.diff(means[order[: most + 1]]))) + 1
     slowest, least_late, next_slowest = order[0], order[late - 1], order[late]
     behind, count = times[least_late] - times[next_slowest], len(steps.step_time)
+    # One odd step, such as the one in which DDP rebuilds its buckets, must not hide a clear lag.
+    cut = max(1, count // 20) if count >= _FEWEST_STEPS + 2 else 0
+    behind = np.clip(behind, *np.sort(behind)[[cut, -1 - cut]])
     # Close to Student's t at one in ten thousand, from five steps on.
     errors = 3.7 + 16 / (count - 3.3)
     if behind.mean() <= errors * behind.std(ddof=1) / math.sqrt(count):

@@ -15,8 +15,9 @@ from steptally.text import seconds, size
 _KIND = "slowdown"
 
 _FEWEST_STEPS = 16
-#: A machine's speed wanders from second to second, so a small rise counts only once it has lasted.
-_STEEP_RISE, _STEEP_SECONDS = 0.5, 0.25
+#: A machine's speed wanders from second to second, so a small rise counts only if it is steady or
+#: has lasted.
+_STEEP_RISE, _STEADY_RISE, _STEEP_SECONDS = 0.5, 0.25, 0.25
 _MILD_RISE, _MILD_SECONDS = 0.1, 30.0
 _LEAST_RISE_SECONDS = 0.002
 
@@ -24,23 +25,37 @@ _FEWEST_READINGS = 8
 #: The share of the steps in which caches and allocators may fill.
 _SETTLING = 0.2
 _LEAST_GROWTH, _LEAST_GROWTH_SHARE = 48 * 2**20, 0.03
-#: Of the whole growth, from each quarter to the next: one jump is no leak.
-_STEADY = 0.1
+#: Above this factor, larger batches or longer sequences explain more memory.
+_MORE_WORK = 1.25
 
 
 def slowdown(symptoms: Symptoms) -> Iterator[Finding]:
     """At most one for time and one for each memory, from the latest attempt that shows it."""
     latest_first = symptoms.trends[::-1]
+    even = [trend for trend in latest_first if not _work_grew(trend.pace.points)]
     for candidates in (
         map(_slower_steps, latest_first),
-        (_growth(trend.memory.points, "memory") for trend in latest_first),
-        (_growth(trend.host_memory.points, "host memory") for trend in latest_first),
+        (_growth(trend.memory.points, "memory") for trend in even),
+        (_growth(trend.host_memory.points, "host memory") for trend in even),
     ):
         yield from itertools.islice(filter(None, candidates), 1)
 
 
-def _quarters(points: Sequence[Point]) -> list[Sequence[Point]]:
-    return [points[len(points) * n // 4 : len(points) * (n + 1) // 4] for n in range(4)]
+def _parts(points: Sequence[Point], count: int = 4) -> list[Sequence[Point]]:
+    return [points[len(points) * n // count : len(points) * (n + 1) // count] for n in range(count)]
+
+
+def _flat_stretches(levels: Sequence[float]) -> int:
+    """From one level to the next, with under a third of an even share of the whole rise."""
+    least = (levels[-1] - levels[0]) / (len(levels) - 1) / 3
+    return sum(b - a < least for a, b in itertools.pairwise(levels))
+
+
+def _work_grew(points: Sequence[Point]) -> bool:
+    first, *_, last = _parts(points)
+    return bool(first) and any(
+        0 < _MORE_WORK * _typical(first, x) < _typical(last, x) for x in WORK
+    )
 
 
 def _typical(points: Sequence[Point], place: int = VALUE) -> float:
@@ -51,7 +66,7 @@ def _slower_steps(trend: Trend) -> Finding | None:
     points = trend.pace.points
     if len(points) < _FEWEST_STEPS:
         return None
-    quarters = _quarters(points)
+    quarters = _parts(points)
     first, last = quarters[0], quarters[-1]
     before, after = _typical(first), _typical(last)
     if after - before < _LEAST_RISE_SECONDS:
@@ -67,7 +82,10 @@ def _slower_steps(trend: Trend) -> Finding | None:
         _typical(part) * max(0.0, 1 - typical[0] / cost)
         for part, cost in zip(quarters, typical, strict=True)
     )
-    steep = rise >= _STEEP_RISE and lost >= _STEEP_SECONDS
+    steep = (
+        rise >= (_STEEP_RISE if _flat_stretches(typical) else _STEADY_RISE)
+        and lost >= _STEEP_SECONDS
+    )
     if not (steep or (rise >= _MILD_RISE and lost >= _MILD_SECONDS)):
         return None
     evidence = (
@@ -101,13 +119,13 @@ def _growth(points: Sequence[Point], memory: str) -> Finding | None:
     points = [point for point in points if point[STEP] >= settled]
     if len(points) < _FEWEST_READINGS:
         return None
-    quarters = _quarters(points)
-    levels = [_typical(part) for part in quarters]
-    before, after = levels[0], levels[-1]
+    quarters = _parts(points)
+    before, after = _typical(quarters[0]), _typical(quarters[-1])
     first, last = _typical(quarters[0], STEP), _typical(quarters[-1], STEP)
     if after - before < max(_LEAST_GROWTH, _LEAST_GROWTH_SHARE * before) or last <= first:
         return None
-    if any(b - a < _STEADY * (after - before) for a, b in itertools.pairwise(levels)):
+    # An allocator takes memory in a few jumps, and a leak all the time.
+    if _flat_stretches([_typical(part) for part in _parts(points, _FEWEST_READINGS)]) > 1:
         return None
     per_step = (after - before) / (last - first)
     return Finding(

@@ -91,6 +91,14 @@ def test_slower_steps_are_found_with_their_phase_and_about_the_time_lost():
     assert "20% slower" in finding.title and finding.seconds == approx(100, rel=0.1)
 
 
+def test_a_steady_climb_counts_where_one_shift_of_its_size_does_not():
+    (finding,) = found(paced(lambda n: 0.1 + 0.0005 * n))
+    assert (
+        finding.kind == "slowdown"
+        and 1.3 < finding.figures["after"] / finding.figures["before"] < 1.4
+    )
+
+
 @pytest.mark.parametrize("field", ["memory", "host_memory"])
 def test_growing_memory_is_found_with_its_rate(field):
     (finding,) = found(steady(**{field: lambda n: (500 + 3 * n) * MIB if n % 2 else None}))
@@ -137,12 +145,18 @@ HEALTHY = {
     "a thawed layer": lambda: paced(lambda n: 1 + n // 50, flops=lambda n: {"x": 1 + n // 50}),
     "smaller batches": lambda: paced(lambda n: 1, samples=lambda n: 200 - n),
     "a slow spell": lambda: paced(lambda n: 1 + (40 < n < 70)),
-    "a short wobble": lambda: paced(lambda n: 0.1 + 0.03 * (n > 50)),
+    "a short wobble": lambda: paced(lambda n: 0.1 + 0.035 * (n > 50)),
     "turns that a flag shifts": lambda: paced(
         lambda n: 1 + 3 * (n % 2), count=4000, flags=lambda n: ("compile",) * (n in (0, 2001))
     ),
     "a cache that fills": lambda: steady(memory=lambda n: 20 * min(n, 25) * MIB),
     "one jump in memory": lambda: steady(memory=lambda n: (500 + 900 * (n > 60)) * MIB),
+    "a few jumps": lambda: steady(
+        memory=lambda n: (500 + 40 * sum(n > x for x in (40, 60, 80))) * MIB
+    ),
+    "memory for larger batches": lambda: steady(
+        memory=lambda n: 9 * n * MIB, samples=lambda n: n + 1
+    ),
     "a stall withdrawn": lambda: [
         Stall("no_gradient", 5, 5, 10, 1),
         *steady(),
@@ -171,6 +185,14 @@ def test_the_first_lines_name_a_slow_rank_and_nothing_else(phase):
     assert (finding.kind, finding.rank, finding.figures["phase"]) == ("straggler", 2, phase)
     assert finding.seconds == approx(8 * 39, rel=0.1)
     assert f"wait for rank 2, slow in {phase}" in str(report("run")).splitlines()[1]
+
+
+def test_one_odd_step_does_not_hide_a_slow_rank_in_a_short_run():
+    def delay(rank, step, phase):
+        return 100 * (phase == "forward" and rank == (0 if step == 1 else 2))
+
+    train("ddp", delay, count=10)
+    assert [(finding.kind, finding.rank) for finding in found()] == [("straggler", 2)]
 
 
 def test_the_ranks_of_one_slow_host_are_named_together():

@@ -63,8 +63,8 @@ def stalling(name):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    measured("data", DistributedDataParallel(Net()), loading=DELAY, steps=24)
-    measured("forward", DistributedDataParallel(Net()), computing=DELAY, steps=24)
+    measured("data", DistributedDataParallel(Net()), loading=DELAY)
+    measured("forward", DistributedDataParallel(Net()), computing=DELAY)
     counts = {}
     for name in ("ddp", "fsdp1", "fsdp2"):
         bare = stalling(name)
