@@ -32,6 +32,7 @@ def _kind_of_pause(name: str) -> str | None:
 class Pauses:
     count: int = 0
     time: float = 0.0
+    longest: float = 0.0
 
 
 @dataclass
@@ -97,8 +98,10 @@ class Symptoms:
     def _add_pause(self, span: Span) -> None:
         outer = _kind_of_pause(span.parent) if span.parent else None
         if (kind := _kind_of_pause(span.name) or outer) is not None:
-            self.pauses[kind].count += kind != outer
-            self.pauses[kind].time += span.time
+            seen = self.pauses[kind]
+            seen.count += kind != outer
+            seen.time += span.time
+            seen.longest = max(seen.longest, span.time)
 
     def _add_recompilation(self, row: Compilation) -> None:
         seen = self.recompiling

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from steptally import names
 from steptally.callbacks.findings.finding import Finding
-from steptally.callbacks.findings.symptoms import Symptoms
+from steptally.callbacks.findings.symptoms import Pauses, Symptoms
 from steptally.text import seconds, several
 
 INPUT_BOUND = "input_bound"
@@ -90,15 +90,22 @@ def recompilation(symptoms: Symptoms) -> Iterator[Finding]:
     )
 
 
+def _is_heavy(seen: Pauses, whole: float, limit: float) -> bool:
+    if seen.time >= max(_LONE_PAUSE_SECONDS, _LONE_PAUSE_SHARE * whole):
+        return True
+    if seen.count == 1:
+        return False
+    # The longest counts as the mean of the others, since the first may have compiled.
+    usual = min(seen.time, (seen.time - seen.longest) * seen.count / (seen.count - 1))
+    return usual >= max(_PAUSE_SECONDS, limit * (whole - seen.time + usual))
+
+
 def heavy_pauses(symptoms: Symptoms) -> Iterator[Finding]:
+    whole = symptoms.step_time + sum(pauses.time for pauses in symptoms.pauses.values())
     for kind, seen in symptoms.pauses.items():
-        if not (symptoms.step_time and seen.count and seen.time >= _PAUSE_SECONDS):
+        if not (symptoms.step_time and seen.count and _is_heavy(seen, whole, _PAUSE_SHARES[kind])):
             continue
-        whole = symptoms.step_time + sum(pauses.time for pauses in symptoms.pauses.values())
         share = seen.time / whole
-        lone = share < _LONE_PAUSE_SHARE or seen.time < _LONE_PAUSE_SECONDS
-        if share < _PAUSE_SHARES[kind] or (seen.count == 1 and lone):
-            continue
         title, advice = _PAUSE_TEXTS[kind]
         yield Finding(
             f"{kind}_heavy",

@@ -137,6 +137,11 @@ HEALTHY = {
     "one hiccup": lambda: steady(data=lambda n: 60.0 * (n == 50)),
     "a last checkpoint": lambda: [*steady(), *pauses("checkpoint", 1, 5)],
     "light validation": lambda: [*steady(), *pauses("validation", 4, 0.7)],
+    "a first validation that compiles": lambda: [
+        *steady(),
+        *pauses("validation", 1, 7),
+        *pauses("validation", 2, 0.1),
+    ],
     "other pauses": lambda: [*steady(), *pauses("interval", 4, 9), *pauses("latest", 4, 9)],
     "a short last batch": lambda: [*recompiled([2, 50], 3), *steady()],
     "a few buckets": lambda: [*recompiled(range(2, 9)), *paced(lambda n: 10)],
