@@ -2,14 +2,16 @@
 
     python benchmarks/compare_noise.py
 
-Each run is a process of its own, so the noise between processes is in it. A slowed run sleeps after
-each step for a share of what that step took, which makes the true change known.
+Each run is a process of its own, so the noise between processes is in it. A slowed run spins after
+each step for a share of what that step took, which makes the true change known. Sleep would let the
+processor cool down, and slow the next step too. The runs of a round are in random order.
 """
 
 from __future__ import annotations
 
 import argparse
 import multiprocessing
+import random
 import statistics
 import tempfile
 import time
@@ -18,7 +20,7 @@ from pathlib import Path
 import torch
 
 from steptally.adapters.torch import Tally
-from steptally.analysis import compare
+from steptally.analysis import Comparison, compare
 
 LIMIT = 0.05
 SLOWDOWNS = (0.0, 0.1, 0.25)
@@ -35,31 +37,37 @@ def train(out: Path, steps: int, slowdown: float) -> None:
             model(batch).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
-            if slowdown:
-                time.sleep(slowdown * (time.perf_counter() - began))
+            until = began + (1 + slowdown) * (time.perf_counter() - began)
+            while time.perf_counter() < until:
+                pass
             began = time.perf_counter()
 
 
-def run(out: Path, steps: int, slowdown: float) -> Path:
+def run(out: Path, steps: int, slowdown: float) -> None:
     process = multiprocessing.get_context("spawn").Process(
         target=train, args=(out, steps, slowdown)
     )
     process.start()
     process.join()
-    return out
+
+
+def one_round(folder: Path, steps: int, seed: int) -> list[Comparison]:
+    """One plain run, against one with each slowdown."""
+    runs = [(folder / "a", 0.0), *((folder / f"b-{x}", x) for x in SLOWDOWNS)]
+    for out, slowdown in random.Random(seed).sample(runs, len(runs)):
+        run(out, steps, slowdown)
+    return [compare(runs[0][0], out) for out, _ in runs[1:]]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=20)
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--keep", type=Path, help="a new folder in which to leave the runs")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        rounds = []
-        for pair in range(options.pairs):
-            a = run(Path(folder, f"{pair}"), options.steps, 0.0)
-            others = (run(Path(folder, f"{pair}-{x}"), options.steps, x) for x in SLOWDOWNS)
-            rounds.append([compare(a, b) for b in others])
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.keep or Path(scratch)
+        rounds = [one_round(folder / f"{n}", options.steps, n) for n in range(options.pairs)]
     print("| True change | Pairs | Failed the check | Interval held the truth | Median width |")
     print("|---|---|---|---|---|")
     for truth, results in zip(SLOWDOWNS, zip(*rounds, strict=True), strict=True):

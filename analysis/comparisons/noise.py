@@ -2,7 +2,9 @@
 
 Neighbouring steps are alike, since a machine's speed drifts. Taken one by one, a million of them
 would claim a precision that a second run does not bear out. So a run is cut into a few long
-stretches, and the noise is the scatter between those.
+stretches, and the noise is the scatter between those. What single steps explain of that scatter
+averages out over the run. The rest is drift, which does not: the next run may sit wholly at the
+level of any one stretch.
 """
 
 from __future__ import annotations
@@ -34,7 +36,10 @@ def noise_of(tops: Column, bottoms: Column) -> Noise | None:
     count = min(_STRETCHES, len(tops))
     excess = tops / tops.sum() - bottoms / bottoms.sum()
     parts = np.array([part.sum() for part in np.array_split(excess, count)])
-    return Noise(math.sqrt(count) * float(parts.std(ddof=1)), count - 1)
+    variance = count * float(parts.var(ddof=1))
+    from_single_steps = float(np.square(np.diff(excess)).sum()) / 2
+    drift = max(0.0, variance - from_single_steps)
+    return Noise(math.sqrt(variance + (count - 1) * drift), count - 1)
 
 
 def interval(ratio: float, a: Noise, b: Noise) -> tuple[float, float]:

@@ -40,16 +40,16 @@ def test_each_metric_has_its_change_and_the_timed_ones_an_interval():
     }
     for name, truth in truths.items():
         change = changes[name]
-        assert change.low < change.change < change.high < change.low + 0.03
+        assert change.low < change.change < change.high < change.low + 0.04
         assert change.change == approx(truth, abs=0.01)
     assert changes["time/data"].change == approx(0)
     assert (changes["total_weights"].change, changes["total_weights"].low) == (approx(2 / 9), None)
     assert (changes["weights/b"].a, changes["weights/b"].b) == (None, 2)
 
 
-@pytest.mark.parametrize("drift", [0.0, 0.9])
+@pytest.mark.parametrize("drift", [0.0, 0.9, 0.99])
 def test_the_interval_holds_the_truth_though_neighbouring_steps_are_alike(drift):
-    """At a drift of 0.9, an interval over single steps would hold it a third of the time."""
+    """An interval over single steps fails at 0.9, and one over independent stretches at 0.99."""
     held = 0
     for seed in range(60):
         a, b = (
