@@ -8,47 +8,20 @@ from pytest import approx
 from torch.utils.data import IterableDataset
 from transformers import (
     DataCollatorWithFlattening,
-    GPT2Config,
-    GPT2LMHeadModel,
     Trainer,
     TrainerCallback,
-    TrainingArguments,
 )
 
 from steptally import ConfigError, TallyWarning
 from steptally.adapters.transformers import Tally
+from support.hugging_face import LENGTH, VOCABULARY, WIDTH, gpt, texts, trainer
 from support.readers import Logged, record_rows, tensorboard_scalars
 from support.training import changed_weights, same_weights, snapshot
-
-LENGTH, WIDTH, VOCABULARY = 8, 16, 32
-
-
-def texts(n):
-    ids = torch.randint(VOCABULARY, (n, LENGTH), generator=torch.Generator().manual_seed(0))
-    return [{"input_ids": row, "labels": row} for row in ids]
 
 
 class Stream(IterableDataset):
     def __iter__(self):
         yield from texts(20)
-
-
-def gpt():
-    torch.manual_seed(0)
-    sizes = {"n_embd": WIDTH, "n_layer": 1, "n_head": 2, "n_positions": LENGTH}
-    return GPT2LMHeadModel(GPT2Config(vocab_size=VOCABULARY, **sizes))
-
-
-def trainer(*callbacks, data=None, model=None, kind=Trainer, **options):
-    defaults = {"per_device_train_batch_size": 2, "save_strategy": "no", "learning_rate": 1e-2}
-    args = TrainingArguments("out", use_cpu=True, disable_tqdm=True, **{**defaults, **options})
-    return kind(
-        model or gpt(),
-        args,
-        train_dataset=data or texts(20),
-        eval_dataset=texts(2),
-        callbacks=list(callbacks),
-    )
 
 
 def test_the_counts_are_those_of_the_model_and_its_batches():
