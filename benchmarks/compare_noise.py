@@ -76,6 +76,8 @@ def main() -> None:
         held = sum(low <= truth <= high for low, high in ends)
         width = statistics.median(high - low for low, high in ends)
         print(f"| {truth:.0%} | {len(results)} | {failed} | {held} | {width:.1%} |")
+    apart = [abs(same.time.change or 0.0) for same, *_ in rounds]
+    print(f"\nRuns of the same code differ by {statistics.median(apart):.0%} in the median.")
 
 
 if __name__ == "__main__":

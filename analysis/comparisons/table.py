@@ -58,7 +58,7 @@ def verdict(comparison: Comparison) -> str:
         return f"B takes {figures}, over too few steps to tell that from noise."
     figures += f" ({_ends(time)})"
     if time.low <= 0 <= time.high:
-        return f"B is as fast as A, within the noise: {figures}."
+        return f"B cannot be told from A, given the noise: {figures}."
     return f"B is {'slower' if time.low > 0 else 'faster'} than A: {figures}."
 
 

@@ -49,7 +49,7 @@ def test_each_metric_has_its_change_and_the_timed_ones_an_interval():
 
 @pytest.mark.parametrize("drift", [0.0, 0.9, 0.99])
 def test_the_interval_holds_the_truth_though_neighbouring_steps_are_alike(drift):
-    """An interval over single steps fails at 0.9, and one over independent stretches at 0.99."""
+    """At 0.99 an error lasts about 100 steps, which is longer than a stretch."""
     held = 0
     for seed in range(60):
         a, b = (
@@ -67,7 +67,7 @@ def test_the_interval_holds_the_truth_though_neighbouring_steps_are_alike(drift)
         (1.1, 0.02, 3, "B is slower than A"),
         (0.93, 0.02, 0, "not shown to be over 5% slower"),
         (0.7, 0.02, 0, "B is faster than A"),
-        (0.9, 0.02, 0, "as fast as A"),
+        (0.9, 0.02, 0, "cannot be told from A"),
         (0.98, 0.3, 0, "the noise leaves room"),
     ],
 )
