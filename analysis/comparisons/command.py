@@ -43,6 +43,6 @@ def execute(options: argparse.Namespace) -> str:
     if (comparison.time.change or 0.0) > limit:
         return (
             f"{text}\n\nPasses, since the noise leaves room for less than {options.fail_over}. "
-            "Longer runs or a quieter machine would tell."
+            "Run both on a quieter machine to narrow the interval."
         )
     return f"{text}\n\nPasses: B is not shown to be over {options.fail_over} slower."
