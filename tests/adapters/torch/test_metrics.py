@@ -10,6 +10,7 @@ from torch import nn
 
 from steptally.adapters import lightning
 from steptally.adapters.torch import Tally
+from steptally.analysis import report
 from support import training
 from support.devices import AsyncDevice
 from support.loops import WEIGHTS, Plain, plain, run, sgd, train
@@ -246,15 +247,17 @@ def test_a_timer_can_be_read_while_it_runs(virtual_time):
 
 def test_batches_of_1_2_and_1_are_4_samples():
     data = [(torch.arange(n), torch.ones(n, 4)) for n in (1, 2, 1)]
-    assert run(data)[0]["samples"] == 4
+    assert run(data, out="run")[0]["samples"] == 4
+    assert report("run").summary()["samples"] == 4
 
 
 def test_4_accumulated_batches_of_8_in_a_second_are_32_samples_a_second(virtual_time):
     model, optimizer = plain()
     model.register_forward_hook(lambda *_: virtual_time.sleep(0.25))
-    with Tally(model, optimizer, steps=3, accumulate=4, **QUIET) as tally:
+    with Tally(model, optimizer, steps=3, accumulate=4, out="run", verbose=False) as tally:
         train(tally, model, optimizer, tally.batches(loader(96, 8)))
     assert tally.summary()["samples_per_second"] == 32
+    assert report("run").summary()["samples_per_second"] == 32
 
 
 @pytest.mark.parametrize(("accumulate", "every"), [(2, 50), (3, 2), (4, 1)])
