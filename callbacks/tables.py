@@ -16,7 +16,7 @@ Line = tuple[str, str, str]
 _MODULES_SHOWN = 6
 
 
-def _table(title: str, lines: list[Line]) -> str:
+def table(title: str, lines: list[Line]) -> str:
     lines = [(printable(label), value, remark) for label, value, remark in lines]
     left = max((len(line[0]) for line in lines), default=0)
     right = max((len(line[1]) for line in lines), default=0)
@@ -41,10 +41,10 @@ def parameter_lines(count: ParamCount) -> list[Line]:
 
 
 def parameter_table(count: ParamCount, title: str = "parameters") -> str:
-    table = _table(title, parameter_lines(count))
+    text = table(title, parameter_lines(count))
     if (shared := sum(count.groups.values()) - count.trainable) > 0:
-        table += f"\n  The groups overlap by {shared:,} parameters, which count once."
-    return table
+        text += f"\n  The groups overlap by {shared:,} parameters, which count once."
+    return text
 
 
 def summary_table(summary: Mapping[str, Any], record: str | None = None) -> str:
@@ -59,7 +59,7 @@ def summary_table(summary: Mapping[str, Any], record: str | None = None) -> str:
         lines.append(("loss", f"{summary[names.LOSS]:.4g}", "in the last step"))
     if names.PEAK_MEMORY in summary:
         lines.append(("peak memory", f"{figure(summary[names.PEAK_MEMORY] / 2**30)} GiB", ""))
-    text = [_table(title, lines)]
+    text = [table(title, lines)]
     if record is not None:
         text.append(f"  record: {printable(record)}")
     return "\n".join([*text, *map(note_text, summary["notes"])])

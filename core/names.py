@@ -27,6 +27,12 @@ LOSS = "loss"
 LEARNING_RATE = "learning_rate"
 GRADIENT_NORM = "gradient_norm"
 
+# Only a plan has these.
+RECOMPUTED_FLOPS_PER_STEP = "recomputed_flops_per_step"
+MEMORY = "memory/"
+LEAST_STEP_TIME = "least_step_time"
+LEAST_TIME = "least_time"
+
 DATA = "data"
 TRANSFER = "transfer"
 FORWARD = "forward"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 from typing import NamedTuple
 
+from steptally.errors import ConfigError
 from steptally.peak_table import PARTS
 
 # Drivers differ on whether a name starts with the vendor.
@@ -27,11 +29,28 @@ def listed_peak(device: str, dtype: str) -> Peak | None:
     return _PEAKS.get((_words(device), dtype))
 
 
+def listed_name(device: object) -> str:
+    """The table's spelling of a name that a user gave. Raises ConfigError if it has none."""
+    words = _words(str(device))
+    if words in _NAMES:
+        return _NAMES[words]
+    typed = " ".join(words)
+    spelled = {" ".join(key): name for key, name in _NAMES.items()}
+    near = [key for key in spelled if typed and typed in key]
+    near = near or difflib.get_close_matches(typed, spelled, n=5)
+    examples = ", ".join(repr(spelled[key]) for key in near[:8] or ["h100 80gb hbm3"])
+    raise ConfigError(
+        f"device={device!r} is not in the table of peaks. Pass a whole name, such as {examples}, "
+        "or pass peak_tflops= instead."
+    )
+
+
 def _words(device: str) -> tuple[str, ...]:
     words = tuple(device.casefold().split())
     return words[1:] if words and words[0] in _VENDORS else words
 
 
+_NAMES = {_words(name): name for part in PARTS for name in part.names}
 _PEAKS = {
     (_words(name), dtype): Peak(float(tflops), part.source)
     for part in PARTS

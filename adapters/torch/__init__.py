@@ -1,6 +1,7 @@
-"""`Tally` for plain PyTorch, Fabric and Accelerate loops, and `count_params`."""
+"""`Tally` for plain PyTorch, Fabric and Accelerate loops; `count_params` and `plan`."""
 
 from steptally.adapters.torch.counting import count_params
+from steptally.adapters.torch.planning import plan
 from steptally.adapters.torch.tally import Tally
 
-__all__ = ["Tally", "count_params"]
+__all__ = ["Tally", "count_params", "plan"]

@@ -12,7 +12,7 @@ from typing import Any
 from steptally.adapters.torch import private
 from steptally.adapters.torch.callers import Callers, read_callers
 from steptally.adapters.torch.formulas import COMPOSITES, FORMULAS, Formula
-from steptally.adapters.torch.hardware import working_dtype
+from steptally.adapters.torch.hardware import DtypeOf, working_dtype
 from steptally.flops import FlopSum
 
 _NO_MATRIX_WORK = re.compile(
@@ -39,7 +39,12 @@ class Counter(private.DispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, owners: Mapping[int, str], shapes_only: bool = False) -> None:
+    def __init__(
+        self,
+        owners: Mapping[int, str],
+        shapes_only: bool = False,
+        dtype_of: DtypeOf = working_dtype,
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.owners = owners
         self.sum = FlopSum()
@@ -49,6 +54,7 @@ class Counter(private.DispatchMode):
         self.compiled_nodes: list[range] = []
         self.met_unknown_graph = False
         self._shapes_only = shapes_only
+        self._dtype_of = dtype_of
         self._node_owners: dict[int | None, str | None] = {}
         self._allocating: set[str] = set()
         self._multiplying: set[str | None] = set()
@@ -101,7 +107,7 @@ class Counter(private.DispatchMode):
                 if (amount := private.registered_flops(func, args, kwargs, result)) is None:
                     self.sum.opaque.add(name)
                 else:
-                    self._add(amount, working_dtype(matrices[0], "matmul"), callers)
+                    self._add(amount, self._dtype_of(matrices[0], "matmul"), callers)
 
     def _callers(self) -> Callers | None:
         """None for work that is not the model's, or that is counted elsewhere."""
@@ -120,7 +126,7 @@ class Counter(private.DispatchMode):
         self._multiplying.add(callers.function)
         try:
             amount = formula.flops(arguments)
-            dtype = working_dtype(arguments[formula.operand], formula.family)
+            dtype = self._dtype_of(arguments[formula.operand], formula.family)
         except (LookupError, RuntimeError):  # sparse or ragged operands, or another schema
             if self._shapes_only:  # or a size that only the data gives, which a real call will show
                 raise

@@ -10,6 +10,10 @@ from steptally.adapters.torch import private
 from steptally.adapters.torch.clocks import clock_for
 from steptally.callbacks.device import processor
 from steptally.flops import dtype_name
+from steptally.peaks import listed_peak
+
+#: From an operand and its operator's family, to the dtype whose peak applies.
+DtypeOf = Callable[[torch.Tensor, str], str]
 
 _DTYPES = {
     "fp64": torch.float64,
@@ -33,15 +37,38 @@ def _working_dtype(dtype: torch.dtype, device: torch.device, family: str) -> str
     """By default cuDNN rounds float32 to TF32, and matrix products do not."""
     if dtype != torch.float32 or device.type != "cuda":
         return dtype_name(dtype)
-    cuda = torch.backends.cuda
-    switch = cuda.matmul if family == "matmul" else getattr(torch.backends.cudnn, family)
     if torch.version.hip:  # of AMD's devices, only the products of an MI300 have it
         able = (
             family == "matmul" and "gfx94" in torch.cuda.get_device_properties(device).gcnArchName
         )
     else:
         able = torch.cuda.get_device_capability(device)[0] >= 8
-    return "tf32" if able and switch.fp32_precision == "tf32" else "fp32"
+    return "tf32" if able and _allows_tf32(family) else "fp32"
+
+
+def _allows_tf32(family: str) -> bool:
+    backends = torch.backends
+    switch = backends.cuda.matmul if family == "matmul" else getattr(backends.cudnn, family)
+    return bool(switch.fp32_precision == "tf32")
+
+
+def planned_dtypes(model: torch.nn.Module, device: str | None) -> DtypeOf:
+    """`working_dtype` for a pass on a CPU that stands for one on this device of the table."""
+    families: tuple[str, ...] = ()
+    if device is not None and device.startswith("NVIDIA"):  # those before Ampere are "Tesla"
+        families = ("matmul", "conv", "rnn")
+    elif device is not None and listed_peak(device, "tf32"):
+        families = ("matmul",)
+    rounded = set(filter(_allows_tf32, families))
+    # A CPU runs a recurrent layer as plain products, which then cannot be told from the others.
+    if "rnn" in rounded and any(isinstance(m, torch.nn.RNNBase) for m in model.modules()):
+        rounded.add("matmul")
+
+    def dtype_of(tensor: torch.Tensor, family: str) -> str:
+        is_rounded = tensor.dtype == torch.float32 and family in rounded
+        return "tf32" if is_rounded else dtype_name(tensor.dtype)
+
+    return dtype_of
 
 
 def weights_dtype(model: torch.nn.Module) -> torch.dtype:

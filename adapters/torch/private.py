@@ -13,6 +13,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch._subclasses import fake_tensor
 from torch.utils import _python_dispatch, _pytree
 
 T = TypeVar("T")
@@ -148,6 +149,65 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: T) -> T:
+    mapped: T = _pytree.tree_map_only(torch.Tensor, function, tree)
+    return mapped
+
+
+# Stand-ins ----------------------------------------------------------------------------------------
+# The compiler's fake tensors are the only ones without data that can pose as a CPU's.
+
+#: The operator behind `item()`, `float()` and `if tensor`.
+READ = "aten::_local_scalar_dense"
+
+
+def shapes_only_mode() -> Any:
+    """Unlike that of `without_data`, it raises at the very line that reads a value."""
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def is_stand_in(thing: object) -> bool:
+    return isinstance(thing, fake_tensor.FakeTensor)
+
+
+def stand_in(mode: Any, tensor: torch.Tensor) -> torch.Tensor:
+    """A leaf like this one, on the CPU. A real scalar, such as a count of steps, keeps its value."""
+    with torch._C.DisableTorchFunction(), _python_dispatch._disable_current_modes():
+        is_known = tensor.dim() == 0 and not (tensor.is_meta or tensor.requires_grad)
+        value = tensor.item() if is_known else None
+        with mode, torch.inference_mode(False):
+            if is_known:
+                made = torch.tensor(value, dtype=tensor.dtype)
+            else:
+                made = torch.empty(tensor.shape, dtype=tensor.dtype)
+            if isinstance(tensor, torch.nn.Parameter):
+                made = torch.nn.Parameter(made, tensor.requires_grad)
+                made.grad_dtype = tensor.grad_dtype
+            made.requires_grad_(tensor.requires_grad)
+    for name, attribute in vars(tensor).items():  # libraries mark their weights
+        vars(made).setdefault(name, attribute)
+    return made
+
+
+def is_about_values(error: Exception) -> bool:
+    kinds = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+    return isinstance(error, kinds) or ".numpy() is not supported" in str(error)
+
+
+def tensor_slots(module: torch.nn.Module) -> list[dict[str, Any]]:
+    # Setting an attribute would run the user's hooks, and some modules forbid it.
+    return [module._parameters, module._buffers, vars(module)]
+
+
+def holds_optimizer_hooks(attribute: str) -> bool:
+    return attribute.startswith("_optimizer_") and attribute.endswith("_hooks")
+
+
+def waiting_seeds(backend: Any) -> dict[str, Any]:
+    # Until CUDA starts, a seed waits here. Asking for the generator's state would start it.
+    return vars(backend._lazy_seed_tracker)
+
+
 # Autograd -----------------------------------------------------------------------------------------
 # It numbers its nodes as it makes them, which ties a backward operator to its forward one.
 
@@ -276,10 +336,9 @@ def wrap_compiled_graphs(wrap: Callable[[Any, Any, Describe], Any]) -> Callable[
 
 def without_data(args: Any) -> tuple[Any, Any]:
     """A mode in which operators only work out shapes, and the arguments as its tensors."""
-    from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
 
     def fake(tensor: torch.Tensor) -> torch.Tensor:
         made: torch.Tensor = mode.from_tensor(tensor.detach(), static_shapes=True)

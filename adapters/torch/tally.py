@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence, ValuesView
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,13 +11,12 @@ from torch.optim import Optimizer
 
 from steptally.adapters.options import read_options
 from steptally.adapters.tally import LoopTally
+from steptally.adapters.torch.arguments import Model, as_module, as_optimizers
 from steptally.adapters.torch.loop import TorchLoop
 from steptally.callbacks.options import BatchSizeFn, Out, Sync
 from steptally.checks import whole_number
 from steptally.errors import ConfigError
 from steptally.position import SavedState
-
-Model = torch.nn.Module | Mapping[str, torch.nn.Module] | Sequence[torch.nn.Module]
 
 
 class Tally(LoopTally):
@@ -87,8 +86,8 @@ class Tally(LoopTally):
         options = read_options(locals())
         steps_done = whole_number("start_step", start_step, least=0)
         replicas = None if replicas is None else whole_number("replicas", replicas)
-        loop = TorchLoop(options, _as_module(model), _flat(optimizers), replicas, steps_done)
-        super().__init__(loop)
+        module, flat = as_module(model, "Tally"), as_optimizers(optimizers, "Tally")
+        super().__init__(TorchLoop(options, module, flat, replicas, steps_done))
 
     @property
     def should_step(self) -> bool:
@@ -130,34 +129,3 @@ class Tally(LoopTally):
                 "start_step= instead."
             ) from error
         self._loop.restore(saved)
-
-
-def _as_module(model: Model) -> torch.nn.Module:
-    if isinstance(model, torch.nn.Module):
-        return model
-    try:
-        if isinstance(model, Mapping):
-            return torch.nn.ModuleDict(model)
-        if isinstance(model, list | tuple):
-            return torch.nn.ModuleList(model)
-        raise TypeError("it is no module")
-    except (TypeError, KeyError) as error:
-        raise ConfigError(
-            f"Tally got a {type(model).__name__} as its model: {error}. Pass a module, or a dict "
-            "of modules by name, and then the optimizers."
-        ) from error
-
-
-def _flat(optimizers: Sequence[Any]) -> list[Optimizer]:
-    flat = [
-        o
-        for item in optimizers
-        for o in (item if isinstance(item, list | tuple | ValuesView) else [item])
-    ]
-    for optimizer in flat:
-        if not hasattr(optimizer, "param_groups"):
-            raise ConfigError(
-                f"Tally got a {type(optimizer).__name__} where an optimizer belongs. Call it as "
-                "Tally(model, optimizer, ...), with several models in a dict."
-            )
-    return flat

@@ -9,6 +9,14 @@ from steptally.counts import ParamCount
 from steptally.rows import Row, Step
 
 
+def weight_metrics(count: ParamCount) -> dict[str, float]:
+    return {
+        names.TOTAL_WEIGHTS: count.trainable,
+        names.FROZEN_WEIGHTS: count.frozen,
+        **{names.GROUP_WEIGHTS + group: size for group, size in count.groups.items()},
+    }
+
+
 class Weights:
     """Reports the latest count."""
 
@@ -17,11 +25,7 @@ class Weights:
 
     def add(self, row: Row) -> None:
         if isinstance(row, ParamCount):
-            self._metrics = {
-                names.TOTAL_WEIGHTS: row.trainable,
-                names.FROZEN_WEIGHTS: row.frozen,
-                **{names.GROUP_WEIGHTS + group: size for group, size in row.groups.items()},
-            }
+            self._metrics = weight_metrics(row)
 
     def add_steps(self, steps: Sequence[Step], ordinary: Sequence[Step]) -> None:
         pass
