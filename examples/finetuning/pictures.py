@@ -22,6 +22,12 @@ ANIMATED_FORMATS = {"GIF", "WEBP", "PNG"}
 class DataError(steptally.ConfigError):
     """The data cannot be trained on. The message names the file and the fix."""
 
+    @classmethod
+    def listing(cls, title: str, problems: Sequence[str]) -> DataError:
+        """One error for all the problems, so that they can be fixed in one go."""
+        more = [f"... and {len(problems) - 10} more."] if len(problems) > 10 else []
+        return cls("\n  ".join([f"{title}:", *problems[:10], *more]))
+
 
 class Example(NamedTuple):
     """A file, or RGB frames in memory (one for a still), and how many frames it has."""
@@ -43,6 +49,14 @@ class Pictures(Dataset[dict[str, torch.Tensor | str]]):
     def __init__(
         self, examples: Sequence[Example], size: tuple[int, int], frames: int | None = None
     ) -> None:
+        short = []
+        for source, caption, count in examples:
+            name, count = (source, count) if isinstance(source, Path) else (caption, len(source))
+            if count < (frames or 1):
+                short.append(f"{name} has {count}.")
+        if short:
+            title = f"Each clip needs {frames} frames. Ask for fewer, or remove these"
+            raise DataError.listing(title, short)
         self.examples = examples
         self.size = size
         self.frames = frames
@@ -76,14 +90,33 @@ def decode(path: Path) -> Iterator[Image.Image]:
 def _video_frames(path: Path) -> Iterator[Image.Image]:
     import av  # Only videos need it.
 
-    with av.open(path) as container:
-        for frame in container.decode(video=0):
-            yield frame.to_image().rotate(frame.rotation, expand=True)
+    with av.open(path, metadata_errors="ignore") as container:
+        if not container.streams.video:
+            return
+        video = container.streams.video[0]
+        reached = 0.0
+        for packet in container.demux():
+            if packet.is_corrupt:
+                raise DataError("it is cut short or damaged")
+            if packet.pts is not None and packet.time_base:
+                ticks = packet.pts + (packet.duration or 0)
+                reached = max(reached, float(ticks * packet.time_base))
+            for frame in video.decode(packet) if packet.stream is video else []:
+                # Camcorders and DVDs store pixels that are not square.
+                width = round(frame.width * (video.sample_aspect_ratio or 1))
+                pixels = frame.reformat(width=width, format="rgb24").to_ndarray()
+                yield Image.fromarray(pixels).rotate(frame.rotation, expand=True)
+        # A truncated WebM or MKV ends without an error. The sound may outlast the picture.
+        seconds = (container.duration or 0) / av.time_base
+        if reached < seconds - 0.25:
+            raise DataError(f"it is cut short at {reached:.1f} of {seconds:.1f} seconds")
 
 
 def _rgb(image: Image.Image) -> Image.Image:
+    # convert() would clip deeper greys at 255 and leave nearly everything white.
+    if image.mode in ("I", "F"):
+        raise DataError("it opens as 32-bit values of no fixed range; a 16-bit PNG would do")
     if image.mode.startswith("I;16"):
-        # convert() would clip at 255 and leave nearly everything white.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
