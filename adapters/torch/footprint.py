@@ -20,7 +20,8 @@ _READS_PER_TENSOR = 100
 
 def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
     """A tensor that comes several times counts once."""
-    return sum({id(t): t.numel() * t.element_size() for t in tensors}.values())
+    distinct = {id(tensor): tensor for tensor in tensors}.values()
+    return sum(p.numel() * p.element_size() for t in distinct for p in private.stored_parts(t))
 
 
 def state_bytes(optimizer: Optimizer, stand_ins: StandIns) -> int:

@@ -43,10 +43,10 @@ def _working_dtype(dtype: torch.dtype, device: torch.device, family: str) -> str
         )
     else:
         able = torch.cuda.get_device_capability(device)[0] >= 8
-    return "tf32" if able and _allows_tf32(family) else "fp32"
+    return "tf32" if able and allows_tf32(family) else "fp32"
 
 
-def _allows_tf32(family: str) -> bool:
+def allows_tf32(family: str) -> bool:
     backends = torch.backends
     switch = backends.cuda.matmul if family == "matmul" else getattr(backends.cudnn, family)
     return bool(switch.fp32_precision == "tf32")
@@ -59,7 +59,7 @@ def planned_dtypes(model: torch.nn.Module, device: str | None) -> DtypeOf:
         families = ("matmul", "conv", "rnn")
     elif device is not None and listed_peak(device, "tf32"):
         families = ("matmul",)
-    rounded = set(filter(_allows_tf32, families))
+    rounded = set(filter(allows_tf32, families))
     # A CPU runs a recurrent layer as plain products, which then cannot be told from the others.
     if "rnn" in rounded and any(isinstance(m, torch.nn.RNNBase) for m in model.modules()):
         rounded.add("matmul")

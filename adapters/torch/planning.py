@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch.optim import Optimizer
 
 from steptally.adapters.torch.arguments import Model, as_module, as_optimizers
-from steptally.adapters.torch.counting import count_params
+from steptally.adapters.torch.counting import Inventory, count_params
 from steptally.adapters.torch.distributed.layout import steps_together
 from steptally.adapters.torch.footprint import bytes_of, state_bytes
-from steptally.adapters.torch.hardware import planned_dtypes
-from steptally.adapters.torch.probe import params_of
+from steptally.adapters.torch.hardware import allows_tf32, planned_dtypes
 from steptally.adapters.torch.rehearsal import Loss, obstacle, rehearse
+from steptally.adapters.torch.snapshots import evict_stand_ins
 from steptally.adapters.torch.stand_ins import StandIns
 from steptally.budget import Budget
 from steptally.callbacks.batches import BatchReader
@@ -22,13 +23,17 @@ from steptally.callbacks.options import Options
 from steptally.callbacks.plan import Footprint, Plan
 from steptally.checks import whole_number
 from steptally.counts import module_name
-from steptally.errors import ConfigError
+from steptally.errors import ConfigError, warn
 from steptally.extent import extent_of
 from steptally.flops import Flops
 from steptally.peaks import listed_name, listed_peak
 from steptally.text import several
 
 _AUTOCAST = (torch.bfloat16, torch.float16)
+_KEPT = (
+    "the planned pass left a tensor with no data in a cache outside the model. Clear that cache "
+    "before training, or plan in a process of its own."
+)
 
 
 def plan(
@@ -82,15 +87,17 @@ def plan(
     accumulate = whole_number("accumulate", accumulate)
     world_size = whole_number("world_size", world_size)
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
-    extent = budget and extent_of(
-        budget,
-        accumulate=accumulate,
-        batches_per_epoch=options.batches_per_epoch,
-        dataset_size=options.dataset_size,
-        batch_size=batch_size,
-        world_size=world_size,
-        drop_last=drop_last,
-    )
+    extent = None
+    if budget is not None:
+        extent = extent_of(
+            budget,
+            accumulate=accumulate,
+            batches_per_epoch=options.batches_per_epoch,
+            dataset_size=options.dataset_size,
+            batch_size=batch_size,
+            world_size=world_size,
+            drop_last=drop_last,
+        )
     if device is not None and peak_tflops is not None:
         raise ConfigError("device= and peak_tflops= are both given. Pass only one.")
     device = None if device is None else listed_name(device)
@@ -100,9 +107,9 @@ def plan(
     step = _Step(module, flat)
     flops = step.flops(loss, batch, autocast, device)
     memory = Footprint(step.weight_bytes(), step.gradient_bytes(), step.optimizer_bytes())
-    notes = (
-        step.notes if flops is None else step.notes + _cautions(flops, batch, batch_size, device)
-    )
+    notes = step.finish()
+    if flops is not None:
+        notes += _cautions(flops, batch, batch_size, device)
     return Plan(
         count, memory, flops, accumulate, budget, extent, device, options.peak_tflops, tuple(notes)
     )
@@ -138,8 +145,13 @@ def _cautions(flops: Flops, batch: Any, batch_size: int | None, device: str | No
             f"FLOPs are for batch=, which seems to hold {several(found, 'sample')}, and not for "
             f"batch_size={batch_size}. Pass a full batch."
         )
-    if device and flops.model.get("fp32", 0) > flops.total / 100 and listed_peak(device, "tf32"):
-        notes.append("float32 products are taken without TF32. If the run allows it, do so first.")
+    could_round = device is not None and listed_peak(device, "tf32") and not allows_tf32("matmul")
+    # Below a hundredth, as in a table of rotary angles, it would not be worth a note.
+    if could_round and flops.model.get("fp32", 0) > flops.total / 100:
+        notes.append(
+            "float32 matrix products are held against the fp32 peak. If the run allows TF32, "
+            "allow it before planning."
+        )
     return notes
 
 
@@ -149,10 +161,11 @@ class _Step:
     def __init__(self, model: torch.nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self._model = model
         self._optimizers = optimizers
-        held = [param for optimizer in optimizers for param in params_of(optimizer)]
-        self._params = [*model.parameters(), *held]
-        self._stand_ins = StandIns()
-        self.notes: list[str] = []
+        groups = Inventory(model, optimizers).groups  # which may have weights from outside it
+        self._params = [*model.parameters(), *(p for g in groups for p in g.trainable.values())]
+        self._results: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+        self._stand_ins = StandIns(self._results)
+        self._notes: list[str] = []
 
     def flops(
         self, loss: Loss | None, batch: Any, autocast: torch.dtype | None, device: str | None
@@ -171,20 +184,22 @@ class _Step:
         self._note_unreached()
         if counter.opaque:
             names = ", ".join(sorted(counter.opaque))
-            self.notes.append(f"FLOPs leave out any matrix work in {names}, which has no formula.")
+            self._notes.append(f"FLOPs leave out any matrix work in {names}, which has no formula.")
         if not (flops := counter.sum.flops()).total:
-            self.notes.append("FLOPs are absent: no matrix product, convolution or attention ran.")
+            self._notes.append("FLOPs are absent: no matrix product, convolution or attention ran.")
             return None
         return flops
 
     def _do_without_pass(self, reason: str) -> None:
-        self.notes.append(f"FLOPs and least times are absent: {reason}.")
-        self.notes.append("with no pass, memory assumes that the loss reaches every weight.")
-        self._stand_ins = StandIns()  # without what a pass has left half done
+        self._notes.append(f"FLOPs and least times are absent: {reason}.")
+        self._notes.append("with no pass, memory assumes that the loss reaches every weight.")
+        self._stand_ins = StandIns(self._results)  # without what a pass has left half done
         with self._stand_ins.active():
-            for param in map(self._stand_ins.of, self._params):
-                if param.requires_grad:
-                    param.grad = torch.empty_like(param, dtype=param.grad_dtype)
+            for param in self._wanting_gradients():
+                param.grad = torch.empty_like(param, dtype=param.grad_dtype)
+
+    def _wanting_gradients(self) -> list[torch.Tensor]:
+        return [self._stand_ins.of(param) for param in self._params if param.requires_grad]
 
     def _note_unreached(self) -> None:
         unreached = {
@@ -193,7 +208,7 @@ class _Step:
             if param.requires_grad and self._stand_ins.of(param).grad is None
         }
         if unreached:
-            self.notes.append(
+            self._notes.append(
                 f"the loss does not reach {several(sum(unreached.values()), 'parameter')} in "
                 f"{module_name(list(unreached))}, so they have no gradient or optimizer state."
             )
@@ -202,15 +217,15 @@ class _Step:
         return bytes_of([*self._params, *self._model.buffers()])
 
     def gradient_bytes(self) -> int | None:
-        gradients = [g for p in self._params if (g := self._stand_ins.of(p).grad) is not None]
+        gradients = [param.grad for param in self._wanting_gradients() if param.grad is not None]
         if any(gradient.layout != torch.strided for gradient in gradients):
-            self.notes.append("gradient memory is absent: a sparse gradient's size needs data.")
+            self._notes.append("gradient memory is absent: a sparse gradient's size needs data.")
             return None
         return bytes_of(gradients)
 
     def optimizer_bytes(self) -> int | None:
         if not self._optimizers:
-            self.notes.append("optimizer memory is absent: pass the optimizers.")
+            self._notes.append("optimizer memory is absent: pass the optimizers.")
             return None
         total = 0
         for optimizer in self._optimizers:
@@ -218,6 +233,14 @@ class _Step:
                 total += state_bytes(optimizer, self._stand_ins)
             except Exception as error:
                 name = type(optimizer).__name__
-                self.notes.append(f"optimizer memory is absent: {name}'s step {obstacle(error)}.")
+                self._notes.append(f"optimizer memory is absent: {name}'s step {obstacle(error)}.")
                 return None
         return total
+
+    def finish(self) -> list[str]:
+        """Lets go of the stand-ins, and returns the notes."""
+        del self._stand_ins
+        if not evict_stand_ins(self._results):
+            self._notes.append(_KEPT)
+            warn(_KEPT)
+        return self._notes

@@ -166,13 +166,25 @@ def shapes_only_mode() -> Any:
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
 
 
+@contextlib.contextmanager
+def quiet_stand_ins() -> Iterator[None]:
+    """torch logs a whole traceback for an operator that fails on them, and then raises it too."""
+    before, fake_tensor.log.disabled = fake_tensor.log.disabled, True
+    try:
+        yield
+    finally:
+        fake_tensor.log.disabled = before
+
+
 def is_stand_in(thing: object) -> bool:
     return isinstance(thing, fake_tensor.FakeTensor)
 
 
 def stand_in(mode: Any, tensor: torch.Tensor) -> torch.Tensor:
-    """A leaf like this one, on the CPU. A real scalar, such as a count of steps, keeps its value."""
+    """A leaf like this one, on the CPU. A real scalar, such as a step count, keeps its value."""
     with torch._C.DisableTorchFunction(), _python_dispatch._disable_current_modes():
+        if tensor.layout != torch.strided:
+            raise NotImplementedError("the work on a sparse tensor depends on its data")
         is_known = tensor.dim() == 0 and not (tensor.is_meta or tensor.requires_grad)
         value = tensor.item() if is_known else None
         with mode, torch.inference_mode(False):
@@ -194,6 +206,20 @@ def is_about_values(error: Exception) -> bool:
     return isinstance(error, kinds) or ".numpy() is not supported" in str(error)
 
 
+def stored_parts(tensor: Any) -> list[torch.Tensor]:
+    """What holds its data: itself, unless it is sparse or a subclass made of other tensors."""
+    if _python_dispatch.is_traceable_wrapper_subclass(tensor):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for held in tensors_in(list(inner)) for part in stored_parts(held)]
+    if tensor.layout == torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]  # the public ones need it coalesced
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [tensor]
+
+
 def tensor_slots(module: torch.nn.Module) -> list[dict[str, Any]]:
     # Setting an attribute would run the user's hooks, and some modules forbid it.
     return [module._parameters, module._buffers, vars(module)]
@@ -205,7 +231,8 @@ def holds_optimizer_hooks(attribute: str) -> bool:
 
 def waiting_seeds(backend: Any) -> dict[str, Any]:
     # Until CUDA starts, a seed waits here. Asking for the generator's state would start it.
-    return vars(backend._lazy_seed_tracker)
+    seeds: dict[str, Any] = vars(backend._lazy_seed_tracker)
+    return seeds
 
 
 # Autograd -----------------------------------------------------------------------------------------

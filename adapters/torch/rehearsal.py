@@ -81,7 +81,7 @@ def _check_reaches_no_real_weight(value: torch.Tensor) -> None:
 
 
 def obstacle(error: Exception) -> str:
-    """What stopped code that ran on stand-ins, and where, to follow a subject such as "the pass"."""
+    """What stopped code on stand-ins, and where. It follows a subject such as "the pass"."""
     if private.is_about_values(error):
         return f"reads a tensor's values{_place(error)}"
     message = str(error).strip().partition("\n")[0].rstrip(".")

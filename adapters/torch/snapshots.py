@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
+import inspect
 import random
 import sys
 import types
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import torch
@@ -16,10 +19,11 @@ import torch
 from steptally.adapters.torch import private
 
 #: How far to follow references from the loss function, or out of a module.
-_DEEPEST = 5
+_DEEPEST = 6
 #: A longer container is the user's data, and would take long to search.
 _LONGEST = 10_000
 _CONTAINERS = (dict, list, set, deque)
+_CACHE = type(functools.cache(len))
 
 
 class Snapshot:
@@ -34,6 +38,9 @@ class Snapshot:
         self._saved: dict[int, tuple[Any, Any, bool]] = {}
         self._undo = contextlib.ExitStack()
         self._keep_global_generators()
+        self._walk(roots)
+
+    def _walk(self, roots: tuple[Any, ...]) -> None:
         seen: dict[int, Any] = {}
         # A module's parts go first, so that each is met as the module's and not by another way.
         queue = deque((root, 0, False) for root in roots)
@@ -45,8 +52,10 @@ class Snapshot:
             if isinstance(thing, torch.nn.Module):
                 self.modules.append(thing)
                 queue.appendleft((vars(thing), 0, True))
+                queue.append((inspect.getattr_static(thing, "forward", None), 1, False))
             elif not isinstance(thing, (*_CONTAINERS, tuple)):
                 self._keep_generator(thing)
+                depth += isinstance(thing, types.FunctionType)
                 queue.extend((other, depth, False) for other in _referred_to(thing))
             elif owned or len(thing) <= _LONGEST:
                 if not isinstance(thing, tuple):
@@ -98,6 +107,20 @@ class Snapshot:
             self._undo.callback(setattr, thing.bit_generator, "state", thing.bit_generator.state)
 
 
+def evict_stand_ins(alive: Sized) -> bool:
+    """Empty each `functools.cache` that has kept a stand-in. False if any is still `alive`."""
+    if len(alive):
+        gc.collect()
+    if len(alive):
+        for cache in gc.get_objects():
+            if type(cache) is _CACHE:
+                held = gc.get_referents(cache)
+                if any(map(private.is_stand_in, private.tensors_in(held))):
+                    cache.cache_clear()
+        gc.collect()
+    return not len(alive)
+
+
 def _referred_to(thing: Any) -> Iterator[Any]:
     """What the user's code can get at through a function or an object."""
     if isinstance(thing, types.MethodType):
@@ -110,11 +133,17 @@ def _referred_to(thing: Any) -> Iterator[Any]:
                 yield cell.cell_contents
         yield thing.__defaults__
         if thing.__globals__.get("__name__", "").partition(".")[0] != "torch":
-            named = filter(thing.__globals__.__contains__, thing.__code__.co_names)
-            yield from (thing.__globals__[name] for name in named)
+            yield from map(thing.__globals__.get, _names_in(thing.__code__))
     elif isinstance(thing, types.SimpleNamespace) or not _is_pythons(thing):
         with contextlib.suppress(TypeError):  # it has no attributes of its own
             yield vars(thing)
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):  # a comprehension, or an inner function
+            yield from _names_in(constant)
 
 
 def _is_pythons(thing: Any) -> bool:
@@ -123,7 +152,9 @@ def _is_pythons(thing: Any) -> bool:
 
 
 def _values(container: Any) -> list[Any]:
-    return list(container.values() if isinstance(container, dict) else container)
+    values = list(container.values() if isinstance(container, dict) else container)
+    # A proxy whose object is gone raises at any question, even `isinstance`.
+    return [value for value in values if type(value) not in weakref.ProxyTypes]
 
 
 def _contents(container: Any) -> list[Any]:

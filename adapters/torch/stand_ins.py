@@ -7,7 +7,7 @@ checks of values for the compiler's tensors still make them.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any, TypeVar
 
 import torch
@@ -20,10 +20,15 @@ _CPU = torch.device("cpu")
 
 
 class StandIns(TorchFunctionMode):
-    """Gives each tensor one stand-in, so that ties hold. `active()` substitutes them everywhere."""
+    """Gives each tensor one stand-in, so that ties hold. `active()` substitutes them everywhere.
 
-    def __init__(self) -> None:
+    Each tensor that the user's code gets goes into `results`, by id. If that holds them weakly, it
+    shows which ones the code has kept.
+    """
+
+    def __init__(self, results: MutableMapping[int, torch.Tensor]) -> None:
         super().__init__()
+        self._results = results
         self._shapes_only = private.shapes_only_mode()
         # Each original is kept, or a later tensor could get its id.
         self._pairs: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -31,9 +36,10 @@ class StandIns(TorchFunctionMode):
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         # A compiled function that is called under a dispatch mode would stay eager for good.
-        with torch.compiler.set_stance("force_eager"), torch.inference_mode(False):
-            with _CPU, self._shapes_only, self:
-                yield
+        eager = torch.compiler.set_stance("force_eager")
+        quiet = private.quiet_stand_ins()
+        with eager, quiet, torch.inference_mode(False), _CPU, self._shapes_only, self:
+            yield
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
         if private.is_stand_in(tensor):
@@ -49,6 +55,8 @@ class StandIns(TorchFunctionMode):
     def install(self, modules: Iterable[torch.nn.Module]) -> None:
         """For calls that no mode sees, such as an `autograd.Function`'s. The caller undoes it."""
         for module in modules:
+            if isinstance(module, torch.jit.ScriptModule):
+                raise NotImplementedError("a TorchScript module keeps its tensors outside Python")
             for slots in private.tensor_slots(module):
                 for name, value in list(slots.items()):
                     if isinstance(value, torch.Tensor):
@@ -66,4 +74,9 @@ class StandIns(TorchFunctionMode):
             args = (args[0], _CPU, *args[2:])
         result = args[0] if func is torch.Tensor.cuda else func(*args, **kwargs)
         # So that `self.table = self.table.to(device)` leaves the real table where it was.
-        return given[0] if args and result is args[0] else result
+        if args and result is args[0]:
+            return given[0]
+        for tensor in result if isinstance(result, tuple | list) else [result]:
+            if private.is_stand_in(tensor):
+                self._results[id(tensor)] = tensor
+        return result

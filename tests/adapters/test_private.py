@@ -94,6 +94,25 @@ def test_torchs_internals_are_in_place():
         assert torch_private.compiles_backward()
 
 
+def test_the_internals_behind_a_plans_stand_ins_are_in_place():
+    layer, mode = torch.nn.BatchNorm1d(2), torch_private.shapes_only_mode()
+    parameters, buffers, attributes = torch_private.tensor_slots(layer)
+    assert "weight" in parameters and "running_mean" in buffers and "eps" in attributes
+    weight = torch_private.stand_in(mode, layer.weight)
+    assert torch_private.is_stand_in(weight) and not torch_private.is_stand_in(layer.weight)
+    with mode, pytest.raises(RuntimeError, match=torch_private.READ.partition("::")[2]) as read:
+        weight.sum().item()
+    assert torch_private.is_about_values(read.value)
+    optimizer = torch.optim.SGD(layer.parameters())
+    optimizer.register_step_pre_hook(print), optimizer.register_step_post_hook(print)
+    hooks = [v for name, v in vars(optimizer).items() if torch_private.holds_optimizer_hooks(name)]
+    assert sum(map(len, hooks)) == 2
+    for backend in (torch.cuda, torch.xpu):
+        before = dict(torch_private.waiting_seeds(backend))
+        backend.manual_seed_all(0)
+        assert backend.is_initialized() or torch_private.waiting_seeds(backend) != before
+
+
 def test_a_callback_from_the_first_node_of_a_backward_pass_runs_after_its_last():
     weight, order = torch.ones((), requires_grad=True), []
     weight.register_post_accumulate_grad_hook(lambda _: order.append("gradient"))
