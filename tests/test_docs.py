@@ -4,7 +4,7 @@ import pytest
 
 from support import ROOT
 
-PAGES = ["budget", "jax", "metrics", "phases", "report", "rounds", "torch", "transformers"]
+PAGES = ["budget", "jax", "metrics", "phases", "plan", "report", "rounds", "torch", "transformers"]
 
 
 @pytest.mark.parametrize("page", PAGES)
