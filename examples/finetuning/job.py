@@ -1,0 +1,130 @@
+"""A fine-tune from start to end: the data, the models, the Trainer, and what is saved."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import disable_possible_user_warnings
+from torch.utils.data import DataLoader, Dataset
+
+from finetuning import pipelines
+from finetuning.batches import Collate, Data, Rows
+from finetuning.checkpoints import Checkpoint
+from finetuning.family import FineTune
+from finetuning.latents import CachedLatents
+from finetuning.pictures import Pictures
+from finetuning.planning import plan_fine_tune
+from finetuning.processes import RANK, starts_afresh
+from finetuning.samples import save_samples
+from finetuning.small_vae import fit_vae
+from steptally import ConfigError, EpochSampler
+
+
+def fine_tune(family: type[FineTune], args: Namespace, callbacks: list[Any]) -> None:
+    if args.plan:
+        print(plan_fine_tune(family, args))
+        return
+    weights = args.out / ("lora" if args.lora else "pipeline")
+    if args.model and Path(args.model).resolve() == weights.resolve():
+        raise ConfigError(f"This run would write over --model {args.model}. Choose another --out.")
+    checkpoint = Checkpoint(args)
+    trainer = make_trainer(args, [*callbacks, checkpoint])
+    device = trainer.strategy.root_device
+    if args.workers is None:
+        args.workers = 4 if args.data and device.type != "cpu" else 0
+
+    data = Data(family.read_examples(args), args.held_out)
+    base = args.model or small_base(family, args, data)
+    pipeline = pipelines.load(family.pipeline_class, base, family.precision_for(args))
+    shape = family.shape(pipeline, args, data.examples)
+    items: Dataset[Any]
+    items = pictures = Pictures(data.examples, shape[:2], shape.frames)
+    if args.cache_latents:
+        items = CachedLatents(pictures, args.out / "latents")
+        if RANK == 0:
+            items.fill(pipeline.vae, device, args.batch_size, args.workers)
+
+    lightning.seed_everything(0, verbose=False)
+    model = family(pipeline, args)
+    collate = Collate(pipeline.components)
+    loader = DataLoader(
+        Rows(items, data.trained),
+        args.batch_size,
+        sampler=EpochSampler(len(data.trained), rank=RANK, world_size=args.devices),
+        collate_fn=collate,
+        num_workers=args.workers,
+        persistent_workers=args.workers > 0,
+        pin_memory=device.type == "cuda",
+    )
+    watched = DataLoader(Rows(items, data.watched), args.batch_size, collate_fn=collate)
+    trainer.fit(model, loader, watched, ckpt_path=checkpoint.path if args.resume else None)
+    if RANK > 0:
+        return
+
+    if args.lora:
+        pipelines.save_adapters(pipeline, model.trained, weights)
+    else:
+        pipeline.save_pretrained(weights)
+    print(f"Saved {weights}" + (f", the adapters for {base}." if args.lora else "."))
+    model.zero_grad()
+    pipelines.prepare_to_draw(pipeline, model.eval().precision)
+    save_samples(pipeline, data, shape, args.out / "samples.png", **model.sampling_options())
+    print(f"Saved {args.out / 'samples.png'}.")
+
+
+def make_trainer(args: Namespace, callbacks: list[Any]) -> lightning.Trainer:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        raise ConfigError("--devices starts the processes itself. Run it with python, not torchrun.")
+    if args.precision == "16-mixed" and not torch.accelerator.is_available():
+        raise ConfigError("--precision 16-mixed needs a GPU. On a CPU, use bf16-mixed.")
+    disable_possible_user_warnings()
+    # SDXL does not use its first text encoder's last layer.
+    ddp = DDPStrategy(find_unused_parameters=args.train_text_encoder, gradient_as_bucket_view=True)
+    try:
+        return lightning.Trainer(
+            callbacks=callbacks,
+            logger=[TensorBoardLogger(args.out, "tensorboard"), CSVLogger(args.out, "csv")],
+            precision=args.precision,
+            accumulate_grad_batches=args.accumulate,
+            devices=args.devices,
+            strategy=ddp if args.devices > 1 else "auto",
+            plugins=[LightningEnvironment()],  # also inside a cluster's job
+            use_distributed_sampler=False,
+            # The same batches before the first step, at each checkpoint, and at the end.
+            num_sanity_val_steps=-1,
+            val_check_interval=args.save_every * args.accumulate,
+            check_val_every_n_epoch=None,
+            enable_model_summary=False,
+        )
+    except MisconfigurationException as error:
+        raise ConfigError(f"--devices {args.devices}: {error}") from None
+
+
+def small_base(family: type[FineTune], args: Namespace, data: Data) -> str:
+    """A folder with small new models. Other processes, a resume and adapters all need the same."""
+    folder = args.out / "base"
+    if starts_afresh(args):
+        lightning.seed_everything(0, verbose=False)
+        pipeline = family.small_pipeline([example.caption for example in data.examples])
+        shape = family.shape(pipeline, args, data.examples)
+        fit_vae(pipeline.vae, Rows(Pictures(data.examples, shape[:2], shape.frames), data.trained))
+        pipeline.save_pretrained(folder)
+    return str(folder)
+
+
+def run_script(main: Callable[[], object]) -> None:
+    """A mistake in the flags or the data ends in one line, and no traceback."""
+    try:
+        main()
+    except ConfigError as error:
+        raise SystemExit(f"error: {error}") from None

@@ -1,0 +1,46 @@
+"""`--plan`: the script's own module and loss, on models that have shapes and no weights."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from typing import Any
+
+import torch
+
+from finetuning import pipelines
+from finetuning.batches import Collate, Data, Rows
+from finetuning.family import FineTune
+from finetuning.latents import encode
+from finetuning.pictures import Pictures
+
+
+def plan_fine_tune(family: type[FineTune], args: Namespace) -> Any:
+    from steptally.adapters.torch import plan
+
+    data = Data(family.read_examples(args), args.held_out)
+    if args.model:
+        pipeline = pipelines.load_shapes(family.pipeline_class, args.model)
+    else:
+        pipeline = family.small_pipeline([example.caption for example in data.examples])
+    shape = family.shape(pipeline, args, data.examples)
+    row = Rows(Pictures(data.examples, shape[:2], shape.frames), data.trained)[0]
+    share = -(-len(data.trained) // args.devices)
+    batch = Collate(pipeline.components)([row] * min(args.batch_size, share))
+    if args.cache_latents:
+        pixels = batch.pop("pixel_values").to("meta")
+        batch["posterior"] = encode(pipeline.vae.to("meta"), pixels)
+
+    model = family(pipeline, args)
+    return plan(
+        model,
+        model.make_optimizer(),
+        loss=model,
+        batch=batch,
+        epochs=args.epochs,
+        dataset_size=len(data.trained),
+        batch_size=args.batch_size,
+        world_size=args.devices,
+        accumulate=args.accumulate,
+        autocast=model.precision.autocast,
+        device=args.gpu,
+    )
