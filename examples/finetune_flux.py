@@ -70,7 +70,7 @@ class Flux(FineTune):
 
 
 def main(argv: list[str] | None = None) -> Tally:
-    args = Flags("flux", __doc__, epochs=9.5, batch_size=32, lr=3e-3).read(argv)
+    args = Flags("flux", __doc__, epochs=6.5, batch_size=32, lr=3e-3).read(argv)
     tally = Tally(epochs=args.epochs)  # steptally's one line; it goes in the Trainer's callbacks
     fine_tune(Flux, args, callbacks=[tally])
     return tally

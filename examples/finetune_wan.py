@@ -28,6 +28,8 @@ from steptally import ConfigError
 from steptally.adapters.lightning import Tally
 
 WIDTH, HEIGHT, FRAMES = 832, 480, 81
+#: The VAE takes a clip's first frame alone, and the others in groups.
+GROUP = 4
 
 
 class Wan(FineTune):
@@ -54,17 +56,21 @@ class Wan(FineTune):
         """Wan's usual one, as far as the model's positions and the shortest clip reach."""
         if pipeline.transformer_2 is not None:
             raise ConfigError(f"--model {args.model} has two transformers. Use a Wan with one.")
-        config, group = pipeline.transformer.config, pipeline.vae_scale_factor_temporal
-        patch = pipeline.vae_scale_factor_spatial * config.patch_size[-1]
-        side, length = config.rope_max_seq_len * patch, (config.rope_max_seq_len - 1) * group + 1
-        size = sized(args, (min(WIDTH, side), min(HEIGHT, side)), math.lcm(16, patch))
-        shortest = min(examples, key=lambda example: example.frames)
-        # The VAE takes the first frame alone, and the others in groups.
-        frames = args.frames or (min(FRAMES, length, shortest.frames) - 1) // group * group + 1
-        if (frames - 1) % group:
-            raise ConfigError(f"--frames {frames} must be one more than a multiple of {group}.")
+        places, patch = (pipeline.transformer.config[k] for k in ("rope_max_seq_len", "patch_size"))
+        cell = pipeline.vae_scale_factor_spatial * patch[-1]
+        multiple = math.lcm(16, cell)
+        side = places * cell // multiple * multiple
+        size = sized(args, (min(WIDTH, side), min(HEIGHT, side)), multiple)
+        length = (places - 1) * pipeline.vae_scale_factor_temporal + 1
+
+        shortest, usual = min(examples, key=lambda clip: clip.frames), min(FRAMES, length)
+        frames = args.frames or (min(usual, shortest.frames) - 1) // GROUP * GROUP + 1
+        if (frames - 1) % GROUP:
+            raise ConfigError(f"--frames {frames} is not one of 1, 5, 9, 13 and so on.")
         if max(size.width, size.height) > side or frames > length:
-            raise ConfigError(f"This model takes at most --resolution {side} and --frames {length}.")
+            raise ConfigError(f"The model takes at most --resolution {side} and --frames {length}.")
+        if not args.frames and frames < usual:
+            print(f"Using --frames {frames}, since {shortest.source} has {shortest.frames}.")
         return size._replace(frames=frames)
 
     def sampling_options(self) -> dict[str, Any]:
@@ -72,7 +78,7 @@ class Wan(FineTune):
 
 
 def main(argv: list[str] | None = None) -> Tally:
-    flags = Flags("wan", __doc__, epochs=4.5, batch_size=16, lr=3e-3)
+    flags = Flags("wan", __doc__, epochs=3.5, batch_size=16, lr=3e-3)
     flags.add_argument("--frames", type=at_least(1), help="of each clip (default: up to 81)")
     args = flags.read(argv)
     tally = Tally(epochs=args.epochs)  # steptally's one line; it goes in the Trainer's callbacks

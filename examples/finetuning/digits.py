@@ -24,8 +24,9 @@ def sliding_digits() -> list[Example]:
     """Clips of five 16 x 16 frames, in which a digit moves from left to right."""
     clips = []
     for image, caption in _grey():
-        first = ImageOps.expand(image, (0, 4, 8, 4)).convert("RGB")
-        frames = tuple(ImageChops.offset(first, 2 * time, 0) for time in range(5))
+        # Wan's VAE clamps what it decodes, and so learns slowly from pure black and white.
+        middle = ImageOps.colorize(image.resize((16, 16)), "#404040", "#f0f0f0")
+        frames = tuple(ImageChops.offset(middle, shift, 0) for shift in range(-2, 3))
         clips.append(Example(frames, caption, len(frames)))
     return clips
 

@@ -8,8 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import lightning
 import torch
+import transformers
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
@@ -31,6 +33,9 @@ from steptally import ConfigError, EpochSampler
 
 
 def fine_tune(family: type[FineTune], args: Namespace, callbacks: list[Any]) -> None:
+    if args.plan or not args.model:  # nothing takes long enough to load
+        diffusers.utils.logging.disable_progress_bar()
+        transformers.utils.logging.disable_progress_bar()
     if args.plan:
         print(plan_fine_tune(family, args))
         return

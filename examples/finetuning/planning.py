@@ -12,11 +12,10 @@ from finetuning.batches import Collate, Data, Rows
 from finetuning.family import FineTune
 from finetuning.latents import encode
 from finetuning.pictures import Pictures
+from steptally.adapters.torch import plan
 
 
 def plan_fine_tune(family: type[FineTune], args: Namespace) -> Any:
-    from steptally.adapters.torch import plan
-
     data = Data(family.read_examples(args), args.held_out)
     if args.model:
         pipeline = pipelines.load_shapes(family.pipeline_class, args.model)

@@ -93,7 +93,7 @@ def wan(captions: Sequence[str]) -> Any:
             ffn_dim=128,
             text_dim=WIDTH,
             freq_dim=32,
-            rope_max_seq_len=2,  # which reaches to five frames of 16 x 16
+            rope_max_seq_len=3,  # which reaches to five frames of 16 x 16
         ),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
     )
