@@ -11,6 +11,8 @@ from pathlib import Path
 
 import torch
 from finetune_sd import StableDiffusion
+from PIL import Image
+
 from finetuning import pipelines
 from finetuning.batches import Batch
 from finetuning.digits import digits, red_sevens
@@ -21,8 +23,6 @@ from finetuning.pictures import Example
 from finetuning.precision import Precision
 from finetuning.processes import starts_afresh
 from finetuning.samples import draw
-from PIL import Image
-
 from steptally import ConfigError
 from steptally.adapters.lightning import Tally
 
@@ -61,6 +61,7 @@ class DreamBooth(StableDiffusion):
             folder.mkdir(parents=True, exist_ok=True)
             precision = Precision(args.precision)
             pipeline = pipelines.load(cls.pipeline_class, args.model, precision)
+            pipeline.safety_checker = None  # its false alarms would be black class images
             pipelines.prepare_to_draw(pipeline, precision)
             images = draw(pipeline, [args.class_prompt] * len(paths), cls.shape(pipeline, args, []))
             for path, image in zip(paths, images, strict=True):
@@ -69,7 +70,7 @@ class DreamBooth(StableDiffusion):
 
 
 def main(argv: list[str] | None = None) -> Tally:
-    flags = Flags("dreambooth", __doc__, epochs=4.5, batch_size=20, lr=3e-3).offer_text_encoder()
+    flags = Flags("dreambooth", __doc__, epochs=3.8, batch_size=16, lr=3e-3).offer_text_encoder()
     add = flags.add_argument
     add("--instance-prompt", help='for all of --data, such as "a photo of sks dog"')
     add("--class-prompt", help='for all class images, such as "a photo of a dog"')

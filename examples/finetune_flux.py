@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from diffusers import FluxPipeline
 from diffusers.pipelines.flux.pipeline_flux import calculate_shift
+
 from finetuning import small
 from finetuning.batches import Batch, Shape, prompt_length
 from finetuning.family import FineTune, sized
@@ -21,7 +22,6 @@ from finetuning.flags import Flags
 from finetuning.job import fine_tune, run_script
 from finetuning.objectives import flow
 from finetuning.pictures import Example
-
 from steptally.adapters.lightning import Tally
 
 
@@ -70,7 +70,7 @@ class Flux(FineTune):
 
 
 def main(argv: list[str] | None = None) -> Tally:
-    args = Flags("flux", __doc__, epochs=6.5, batch_size=32, lr=3e-3).read(argv)
+    args = Flags("flux", __doc__, epochs=8.5, batch_size=32, lr=3e-3).read(argv)
     tally = Tally(epochs=args.epochs)  # steptally's one line; it goes in the Trainer's callbacks
     fine_tune(Flux, args, callbacks=[tally])
     return tally

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 from diffusers import DDPMScheduler, StableDiffusionPipeline
+
 from finetuning import small
 from finetuning.batches import Batch
 from finetuning.family import FineTune
 from finetuning.flags import Flags
 from finetuning.job import fine_tune, run_script
 from finetuning.objectives import diffuse
-
 from steptally.adapters.lightning import Tally
 
 

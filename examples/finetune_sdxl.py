@@ -9,13 +9,13 @@ from __future__ import annotations
 import torch
 from diffusers import StableDiffusionXLPipeline
 from finetune_sd import StableDiffusion
+
 from finetuning import small
 from finetuning.batches import Batch
 from finetuning.flags import Flags
 from finetuning.job import fine_tune, run_script
 from finetuning.latents import standardize
 from finetuning.objectives import diffuse
-
 from steptally.adapters.lightning import Tally
 
 
@@ -40,7 +40,8 @@ class SDXL(StableDiffusion):
 
 
 def main(argv: list[str] | None = None) -> Tally:
-    args = Flags("sdxl", __doc__, epochs=6.5, batch_size=32, lr=3e-3).offer_text_encoder().read(argv)
+    flags = Flags("sdxl", __doc__, epochs=6.5, batch_size=32, lr=3e-3).offer_text_encoder()
+    args = flags.read(argv)
     tally = Tally(epochs=args.epochs)  # steptally's one line; it goes in the Trainer's callbacks
     fine_tune(SDXL, args, callbacks=[tally])
     return tally

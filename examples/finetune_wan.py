@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from diffusers import WanPipeline
+
 from finetuning import small
 from finetuning.batches import Batch, Shape, prompt_length
 from finetuning.digits import sliding_digits
@@ -23,7 +24,7 @@ from finetuning.job import fine_tune, run_script
 from finetuning.latents import standardize
 from finetuning.objectives import flow
 from finetuning.pictures import Example
-
+from finetuning.processes import RANK
 from steptally import ConfigError
 from steptally.adapters.lightning import Tally
 
@@ -69,7 +70,7 @@ class Wan(FineTune):
             raise ConfigError(f"--frames {frames} is not one of 1, 5, 9, 13 and so on.")
         if max(size.width, size.height) > side or frames > length:
             raise ConfigError(f"The model takes at most --resolution {side} and --frames {length}.")
-        if not args.frames and frames < usual:
+        if not args.frames and frames < usual and RANK == 0:
             print(f"Using --frames {frames}, since {shortest.source} has {shortest.frames}.")
         return size._replace(frames=frames)
 
@@ -78,7 +79,7 @@ class Wan(FineTune):
 
 
 def main(argv: list[str] | None = None) -> Tally:
-    flags = Flags("wan", __doc__, epochs=3.5, batch_size=16, lr=3e-3)
+    flags = Flags("wan", __doc__, epochs=3.2, batch_size=16, lr=3e-3)
     flags.add_argument("--frames", type=at_least(1), help="of each clip (default: up to 81)")
     args = flags.read(argv)
     tally = Tally(epochs=args.epochs)  # steptally's one line; it goes in the Trainer's callbacks

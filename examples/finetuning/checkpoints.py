@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from finetuning.processes import RANK
 from steptally import ConfigError
 
 #: These may differ in a resumed run. The others decide its weights, or its place in the data.
@@ -31,7 +32,7 @@ class Checkpoint(ModelCheckpoint):
         self.flags = {k: _plain(value) for k, value in vars(args).items() if k not in _FREE}
         if args.resume:
             self._check()
-        elif self.path.exists():
+        elif self.path.exists() and RANK == 0:
             print(f"This run will replace {self.path}. To go on from it instead, pass --resume.")
 
     def _check(self) -> None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import lightning
 import torch
+from diffusers.optimization import get_cosine_schedule_with_warmup
 from peft import LoraConfig
 
 from finetuning.batches import Batch, Shape
@@ -102,8 +102,9 @@ class FineTune(lightning.LightningModule):
 
     def forward(self, batch: Batch) -> torch.Tensor:
         """The batch's loss."""
-        cached = self.args.cache_latents
-        posterior = batch["posterior"] if cached else encode(self.vae, batch["pixel_values"])
+        if (posterior := batch.get("posterior")) is None:
+            with torch.autocast(self.device.type, enabled=False):  # SDXL's VAE overflows in fp16
+                posterior = encode(self.vae, batch["pixel_values"])
         mean, deviation = posterior.float().unbind(1)
         return self.errors(mean + deviation * torch.randn_like(mean), batch).mean()
 
@@ -125,14 +126,14 @@ class FineTune(lightning.LightningModule):
     def configure_optimizers(self) -> Any:
         # The Trainer's estimate is already the budget, so the schedule ends with the run.
         steps, optimizer = self.trainer.estimated_stepping_batches, self.make_optimizer()
-        self.decay = lambda step: (1 + math.cos(math.pi * step / steps)) / 2
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, self.decay)
-        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+        self.schedule = get_cosine_schedule_with_warmup(optimizer, 0, steps)
+        return [optimizer], [{"scheduler": self.schedule, "interval": "step"}]
 
     def on_train_start(self) -> None:
         # A finished run's checkpoint holds a rate of zero, which is wrong under a larger budget.
-        for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = group["initial_lr"] * self.decay(self.global_step)
+        groups = self.schedule.optimizer.param_groups
+        for group, decay in zip(groups, self.schedule.lr_lambdas, strict=True):
+            group["lr"] = group["initial_lr"] * decay(self.global_step)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         trained = [name for name, weight in self.named_parameters() if weight.requires_grad]

@@ -12,9 +12,9 @@ import diffusers
 import lightning
 import torch
 import transformers
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import disable_possible_user_warnings
 from torch.utils.data import DataLoader, Dataset
@@ -35,7 +35,7 @@ from steptally import ConfigError, EpochSampler
 def fine_tune(family: type[FineTune], args: Namespace, callbacks: list[Any]) -> None:
     if args.plan or not args.model:  # nothing takes long enough to load
         diffusers.utils.logging.disable_progress_bar()
-        transformers.utils.logging.disable_progress_bar()
+        transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     if args.plan:
         print(plan_fine_tune(family, args))
         return
@@ -89,7 +89,7 @@ def fine_tune(family: type[FineTune], args: Namespace, callbacks: list[Any]) -> 
 
 def make_trainer(args: Namespace, callbacks: list[Any]) -> lightning.Trainer:
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        raise ConfigError("--devices starts the processes itself. Run it with python, not torchrun.")
+        raise ConfigError("--devices starts the processes. Run the script without torchrun.")
     if args.precision == "16-mixed" and not torch.accelerator.is_available():
         raise ConfigError("--precision 16-mixed needs a GPU. On a CPU, use bf16-mixed.")
     disable_possible_user_warnings()

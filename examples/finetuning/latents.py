@@ -14,8 +14,7 @@ from finetuning.pictures import Pictures
 
 def encode(vae: Any, pixels: torch.Tensor) -> torch.Tensor:
     """The mean and the standard deviation of each image's latents, along the second axis."""
-    # SDXL's VAE overflows in float16.
-    with torch.no_grad(), torch.autocast(pixels.device.type, enabled=False):
+    with torch.no_grad():
         posterior = vae.encode(pixels.to(vae.dtype)).latent_dist
     return torch.stack([posterior.mean, posterior.std], 1).float()
 

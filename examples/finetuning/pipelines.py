@@ -30,7 +30,9 @@ def load(pipeline_class: Any, model: str, precision: Precision) -> Any:
 def load_shapes(pipeline_class: Any, model: str) -> Any:
     """Its models are on the meta device. No file of weights is read, or downloaded."""
     index = _read_index(pipeline_class, model)
-    folder = model if os.path.isdir(model) else snapshot_download(model, allow_patterns=_NOT_WEIGHTS)
+    folder = (
+        model if os.path.isdir(model) else snapshot_download(model, allow_patterns=_NOT_WEIGHTS)
+    )
     given: dict[str, Any] = {}
     for name, entry in index.items():
         if name in ("safety_checker", "requires_safety_checker", "feature_extractor"):

@@ -5,8 +5,6 @@ from __future__ import annotations
 from argparse import Namespace
 from typing import Any
 
-import torch
-
 from finetuning import pipelines
 from finetuning.batches import Collate, Data, Rows
 from finetuning.family import FineTune

@@ -23,6 +23,8 @@ class Precision:
         )
 
     def apply(self, name: str, part: torch.nn.Module) -> None:
+        if self.autocast is None:
+            torch.nn.Module.to(part, self.compute)  # buffers too, as Lightning will
         frozen = self.dtypes.get(name, self.compute)
         for weight in part.parameters():
             weight.data = weight.data.to(self.trained if weight.requires_grad else frozen)

@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 
 from finetuning.batches import Data, Shape
 
+STEPS = 25
 _TILE = 64
 _FRAMES_SHOWN = 5
 
@@ -24,10 +25,10 @@ def draw(pipeline: Any, prompts: Sequence[str], shape: Shape, **options: Any) ->
         options["num_frames"] = shape.frames
     if _is_small(shape):
         options["guidance_scale"] = 1.0  # the small models never saw an empty caption
-    options.setdefault("generator", torch.Generator().manual_seed(0))
+    options |= {"num_inference_steps": STEPS, "generator": torch.Generator().manual_seed(0)}
     pipeline.set_progress_bar_config(disable=_is_small(shape))
     batches = [list(prompts)] if _is_small(shape) else [[prompt] for prompt in prompts]
-    return [x for batch in batches for x in pipeline(batch, num_inference_steps=25, **options)[0]]
+    return [drawn for batch in batches for drawn in pipeline(batch, **options)[0]]
 
 
 def save_samples(pipeline: Any, data: Data, shape: Shape, path: Path, **options: Any) -> None:

@@ -87,7 +87,7 @@ def wan(captions: Sequence[str]) -> Any:
         transformer=diffusers.WanTransformer3DModel(
             in_channels=CLIP_CHANNELS,
             out_channels=CLIP_CHANNELS,
-            num_layers=2,
+            num_layers=3,
             num_attention_heads=HEADS,
             attention_head_dim=HEAD_WIDTH,
             ffn_dim=128,
@@ -95,7 +95,7 @@ def wan(captions: Sequence[str]) -> Any:
             freq_dim=32,
             rope_max_seq_len=3,  # which reaches to five frames of 16 x 16
         ),
-        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
     )
 
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, RandomSampler
 from finetuning.batches import Rows
 
 IMAGE_SIZE = 8
-CHANNELS, CLIP_CHANNELS = 2, 4
+CHANNELS, CLIP_CHANNELS = 3, 2
 STEPS = 160
 
 

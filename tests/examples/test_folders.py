@@ -4,9 +4,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
+
 from finetuning.folders import read_folder
 from finetuning.pictures import DataError, Example
-from PIL import Image
 
 CAPTION = "a café, at night"
 

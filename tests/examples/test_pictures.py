@@ -6,9 +6,10 @@ import av
 import numpy as np
 import pytest
 import torch
+from PIL import Image
+
 from finetuning.folders import read_folder
 from finetuning.pictures import DataError, Example, Pictures
-from PIL import Image
 
 RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)
 
