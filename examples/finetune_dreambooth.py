@@ -13,7 +13,7 @@ import torch
 from finetune_sd import StableDiffusion
 from PIL import Image
 
-from finetuning import pipelines
+from finetuning import pipelines, small
 from finetuning.batches import Batch
 from finetuning.digits import digits, red_sevens
 from finetuning.flags import Flags, at_least, positive
@@ -28,6 +28,8 @@ from steptally.adapters.lightning import Tally
 
 
 class DreamBooth(StableDiffusion):
+    small_pipeline = small.sd_in_colour
+
     def errors(self, latents: torch.Tensor, batch: Batch) -> torch.Tensor:
         instance, prior = super().errors(latents, batch).chunk(2)
         return instance + float(self.args.prior_weight) * prior

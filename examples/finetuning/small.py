@@ -14,23 +14,27 @@ from transformers import (
 )
 
 from finetuning.small_text import WIDTH, clip, t5
-from finetuning.small_vae import CHANNELS, CLIP_CHANNELS, IMAGE_SIZE, image_vae, video_vae
+from finetuning.small_vae import CHANNELS, IMAGE_SIZE, image_vae, video_vae
 
 HEADS, HEAD_WIDTH = 4, 16
 
 
-def sd(captions: Sequence[str]) -> Any:
+def sd(captions: Sequence[str], channels: int = CHANNELS) -> Any:
     text_encoder, tokenizer = clip(CLIPTextModel, captions)
     return diffusers.StableDiffusionPipeline(
-        vae=image_vae(),
+        vae=image_vae(channels),
         text_encoder=text_encoder,
         tokenizer=tokenizer,
-        unet=_unet(cross_attention_dim=WIDTH),
+        unet=_unet(channels, cross_attention_dim=WIDTH),
         scheduler=_ddim(),
         safety_checker=None,
         feature_extractor=None,
         requires_safety_checker=False,
     )
+
+
+def sd_in_colour(captions: Sequence[str]) -> Any:
+    return sd(captions, CHANNELS + 1)
 
 
 def sdxl(captions: Sequence[str]) -> Any:
@@ -85,8 +89,8 @@ def wan(captions: Sequence[str]) -> Any:
         text_encoder=text_encoder,
         tokenizer=tokenizer,
         transformer=diffusers.WanTransformer3DModel(
-            in_channels=CLIP_CHANNELS,
-            out_channels=CLIP_CHANNELS,
+            in_channels=CHANNELS,
+            out_channels=CHANNELS,
             num_layers=3,
             num_attention_heads=HEADS,
             attention_head_dim=HEAD_WIDTH,
@@ -99,7 +103,7 @@ def wan(captions: Sequence[str]) -> Any:
     )
 
 
-def _unet(**conditioning: Any) -> Any:
+def _unet(channels: int = CHANNELS, **conditioning: Any) -> Any:
     return diffusers.UNet2DConditionModel(
         sample_size=IMAGE_SIZE // 2,
         block_out_channels=(WIDTH, WIDTH),
@@ -109,8 +113,8 @@ def _unet(**conditioning: Any) -> Any:
         attention_head_dim=4,
         norm_num_groups=4,
         mid_block_type=None,
-        in_channels=CHANNELS,
-        out_channels=CHANNELS,
+        in_channels=channels,
+        out_channels=channels,
         **conditioning,
     )
 

@@ -11,11 +11,11 @@ from torch.utils.data import DataLoader, RandomSampler
 from finetuning.batches import Rows
 
 IMAGE_SIZE = 8
-CHANNELS, CLIP_CHANNELS = 3, 2
+CHANNELS = 2
 STEPS = 160
 
 
-def image_vae(**config: Any) -> Any:
+def image_vae(channels: int = CHANNELS, **config: Any) -> Any:
     return AutoencoderKL(
         block_out_channels=(16, 16),
         down_block_types=("DownEncoderBlock2D",) * 2,
@@ -23,7 +23,7 @@ def image_vae(**config: Any) -> Any:
         layers_per_block=1,
         norm_num_groups=4,
         mid_block_add_attention=False,
-        latent_channels=CHANNELS,
+        latent_channels=channels,
         sample_size=IMAGE_SIZE,
         **config,
     )
@@ -36,14 +36,14 @@ def video_vae() -> Any:
         in_channels=12,
         out_channels=12,
         base_dim=8,
-        z_dim=CLIP_CHANNELS,
+        z_dim=CHANNELS,
         dim_mult=[1, 1],
         num_res_blocks=0,
         temperal_downsample=[True],
         scale_factor_temporal=2,
         scale_factor_spatial=4,
-        latents_mean=[0.0] * CLIP_CHANNELS,
-        latents_std=[1.0] * CLIP_CHANNELS,
+        latents_mean=[0.0] * CHANNELS,
+        latents_std=[1.0] * CHANNELS,
     )
 
 
