@@ -38,6 +38,8 @@ def fine_tune(family: type[FineTune], args: Namespace, callbacks: list[Any]) -> 
         transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     if args.plan:
         print(plan_fine_tune(family, args))
+        if not args.gpu:
+            print('This script takes device= as --gpu, such as --gpu "H100 80GB HBM3".')
         return
     weights = args.out / ("lora" if args.lora else "pipeline")
     if args.model and Path(args.model).resolve() == weights.resolve():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from argparse import Namespace
 from typing import Any
 
@@ -21,8 +22,9 @@ def plan_fine_tune(family: type[FineTune], args: Namespace) -> Any:
         pipeline = family.small_pipeline([example.caption for example in data.examples])
     shape = family.shape(pipeline, args, data.examples)
     row = Rows(Pictures(data.examples, shape[:2], shape.frames), data.trained)[0]
-    share = -(-len(data.trained) // args.devices)
-    batch = Collate(pipeline.components)([row] * min(args.batch_size, share))
+    share = math.ceil(len(data.trained) / args.devices)
+    rows = min(args.batch_size, share)
+    batch = Collate(pipeline.components)([row] * rows)
     if args.cache_latents:
         pixels = batch.pop("pixel_values").to("meta")
         batch["posterior"] = encode(pipeline.vae.to("meta"), pixels)
@@ -34,8 +36,8 @@ def plan_fine_tune(family: type[FineTune], args: Namespace) -> Any:
         loss=model,
         batch=batch,
         epochs=args.epochs,
-        dataset_size=len(data.trained),
-        batch_size=args.batch_size,
+        dataset_size=share * args.devices * len(row),
+        batch_size=rows * len(row),
         world_size=args.devices,
         accumulate=args.accumulate,
         autocast=model.precision.autocast,

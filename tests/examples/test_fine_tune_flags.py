@@ -10,6 +10,7 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
+from diffusers import WanPipeline
 from PIL import Image
 
 from steptally import ConfigError, TallyWarning
@@ -216,3 +217,11 @@ def test_a_bad_value_is_named_with_its_flag(bad, capsys):
     with pytest.raises(SystemExit):
         script("sd").main(bad.split())
     assert bad.split()[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_wan_with_two_transformers_is_refused(flags, folders):
+    pipeline = WanPipeline.from_pretrained(folders / "wan")
+    pipeline.register_modules(transformer_2=pipeline.transformer)
+    pipeline.save_pretrained("two")
+    with pytest.raises(ConfigError, match="has two transformers"):
+        fine_tune("wan", *flags("wan"), "--model", "two")

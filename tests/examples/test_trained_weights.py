@@ -83,6 +83,7 @@ def test_total_weights_is_what_changed_what_is_saved_and_what_was_planned(
     assert Image.open(out / "samples.png").getbbox() is not None
 
     plan = planned(family, *flags(family), *chosen)
+    assert not any("batch_size=" in note for note in plan["notes"])
     counts = [name for name in summary if "weights" in name]
     assert {name: plan[name] for name in [*counts, "steps"]} == {
         name: summary[name] for name in [*counts, "steps"]
