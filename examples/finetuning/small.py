@@ -19,7 +19,15 @@ from finetuning.small_vae import CHANNELS, IMAGE_SIZE, image_vae, video_vae
 HEADS, HEAD_WIDTH = 4, 16
 
 
-def sd(captions: Sequence[str], channels: int = CHANNELS) -> Any:
+def sd(captions: Sequence[str]) -> Any:
+    return _sd(captions, CHANNELS)
+
+
+def sd_in_colour(captions: Sequence[str]) -> Any:
+    return _sd(captions, CHANNELS + 1)
+
+
+def _sd(captions: Sequence[str], channels: int) -> Any:
     text_encoder, tokenizer = clip(CLIPTextModel, captions)
     return diffusers.StableDiffusionPipeline(
         vae=image_vae(channels),
@@ -31,10 +39,6 @@ def sd(captions: Sequence[str], channels: int = CHANNELS) -> Any:
         feature_extractor=None,
         requires_safety_checker=False,
     )
-
-
-def sd_in_colour(captions: Sequence[str]) -> Any:
-    return sd(captions, CHANNELS + 1)
 
 
 def sdxl(captions: Sequence[str]) -> Any:
