@@ -55,8 +55,6 @@ class Wan(FineTune):
     @classmethod
     def shape(cls, pipeline: Any, args: Namespace, examples: Sequence[Example]) -> Shape:
         """Wan's usual one, as far as the model's positions and the shortest clip reach."""
-        if pipeline.transformer_2 is not None:
-            raise ConfigError(f"--model {args.model} has two transformers. Use a Wan with one.")
         places, patch = (pipeline.transformer.config[k] for k in ("rope_max_seq_len", "patch_size"))
         cell = pipeline.vae_scale_factor_spatial * patch[-1]
         multiple = math.lcm(16, cell)

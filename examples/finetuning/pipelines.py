@@ -52,7 +52,7 @@ def _on_meta(kind: Any, folder: Path) -> Any:
 
 
 def _read_index(pipeline_class: Any, model: str) -> dict[str, Any]:
-    """Before gigabytes are fetched for the wrong script."""
+    """Before gigabytes are fetched for a model that this script cannot train."""
     try:
         index: dict[str, Any] = pipeline_class.load_config(model)
     except (OSError, ValueError) as error:
@@ -65,6 +65,8 @@ def _read_index(pipeline_class: Any, model: str) -> dict[str, Any]:
             f"--model {model} is a {found}, and this script trains a {pipeline_class.__name__}. "
             "Use that family's script."
         )
+    if any(index.get("transformer_2", ())):
+        raise ConfigError(f"--model {model} has two transformers. Use a Wan with one.")
     return index
 
 

@@ -219,9 +219,11 @@ def test_a_bad_value_is_named_with_its_flag(bad, capsys):
     assert bad.split()[0] in capsys.readouterr().err.splitlines()[-1]
 
 
-def test_a_wan_with_two_transformers_is_refused(flags, folders):
+def test_a_wan_with_two_transformers_is_refused_before_its_weights_load(flags, folders):
     pipeline = WanPipeline.from_pretrained(folders / "wan")
     pipeline.register_modules(transformer_2=pipeline.transformer)
     pipeline.save_pretrained("two")
+    for weights in Path("two").rglob("*.safetensors"):
+        weights.unlink()
     with pytest.raises(ConfigError, match="has two transformers"):
         fine_tune("wan", *flags("wan"), "--model", "two")
