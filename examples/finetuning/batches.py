@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import Dataset, default_collate
 
-from finetuning.pictures import DataError, Example
+from finetuning.pictures import DataError, Example, Pictures
 
 Batch = dict[str, torch.Tensor]
 #: The indices of examples that are drawn together: one, or in DreamBooth one of each kind.
@@ -47,6 +47,9 @@ class Data:
         ]
         #: Where nothing is held out, the loss is watched on a few of the rows that are trained on.
         self.watched: list[Row] = list(zip(*kept, strict=True)) or self.trained[:_WATCHED]
+
+    def pictures(self, shape: Shape) -> Pictures:
+        return Pictures(self.examples, (shape.width, shape.height), shape.frames)
 
 
 class Rows(Dataset[list[Any]]):

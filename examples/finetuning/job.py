@@ -24,7 +24,6 @@ from finetuning.batches import Collate, Data, Rows
 from finetuning.checkpoints import Checkpoint
 from finetuning.family import FineTune
 from finetuning.latents import CachedLatents
-from finetuning.pictures import Pictures
 from finetuning.planning import plan_fine_tune
 from finetuning.processes import RANK, starts_afresh
 from finetuning.samples import save_samples
@@ -55,7 +54,7 @@ def fine_tune(family: type[FineTune], args: Namespace, callbacks: list[Any]) -> 
     pipeline = pipelines.load(family.pipeline_class, base, family.precision_for(args))
     shape = family.shape(pipeline, args, data.examples)
     items: Dataset[Any]
-    items = pictures = Pictures(data.examples, shape[:2], shape.frames)
+    items = pictures = data.pictures(shape)
     if args.cache_latents:
         items = CachedLatents(pictures, args.out / "latents")
         if RANK == 0:
@@ -124,7 +123,7 @@ def small_base(family: type[FineTune], args: Namespace, data: Data) -> str:
         lightning.seed_everything(0, verbose=False)
         pipeline = family.small_pipeline([example.caption for example in data.examples])
         shape = family.shape(pipeline, args, data.examples)
-        fit_vae(pipeline.vae, Rows(Pictures(data.examples, shape[:2], shape.frames), data.trained))
+        fit_vae(pipeline.vae, Rows(data.pictures(shape), data.trained))
         pipeline.save_pretrained(folder)
     return str(folder)
 

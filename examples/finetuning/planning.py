@@ -10,7 +10,6 @@ from finetuning import pipelines
 from finetuning.batches import Collate, Data, Rows
 from finetuning.family import FineTune
 from finetuning.latents import encode
-from finetuning.pictures import Pictures
 from steptally.adapters.torch import plan
 
 
@@ -21,7 +20,7 @@ def plan_fine_tune(family: type[FineTune], args: Namespace) -> Any:
     else:
         pipeline = family.small_pipeline([example.caption for example in data.examples])
     shape = family.shape(pipeline, args, data.examples)
-    row = Rows(Pictures(data.examples, shape[:2], shape.frames), data.trained)[0]
+    row = Rows(data.pictures(shape), data.trained)[0]
     share = math.ceil(len(data.trained) / args.devices)
     rows = min(args.batch_size, share)
     batch = Collate(pipeline.components)([row] * rows)
