@@ -1,0 +1,164 @@
+"""The cases that need no GPU. Each gives its rows of the table; `quick` only tries it out."""
+
+from __future__ import annotations
+
+import gc
+import importlib.util
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from overhead_runs import figures
+from overhead_runs.figures import Row, Spread, added, at_least, at_most, ratio
+from overhead_runs.turns import Schedule, apart, interleave
+
+ADAPTERS = {"Lightning": "in_lightning", "torch": "in_torch", "JAX": "in_jax"}
+_KNOWN_SECONDS = 0.02
+#: A leak of one byte a step would be this much.
+_LEAST_LEAK = 900_000
+
+
+def run(module: str, function: str, *args: Any, **kwargs: Any) -> Any:
+    """By name, so that this process loads no framework."""
+    return getattr(importlib.import_module(f"overhead_runs.{module}"), function)(*args, **kwargs)
+
+
+def tiny(quick: bool) -> Iterator[Row]:
+    """A round is 1,000 steps, so each has one epoch's end and one recount of the FLOPs."""
+    peers = {
+        "Lightning, no callback again": "bare",
+        "Lightning, an empty callback": "empty_callback",
+        "`ThroughputMonitor`": "throughput_monitor",
+        "The stock set": "stock_set",
+    }
+    if importlib.util.find_spec("traceml_ai") is not None:
+        peers["traceml-ai"] = "traceml"
+    variants = {name: partial(run, "in_lightning", function) for name, function in peers.items()}
+    for name, module in ADAPTERS.items():
+        variants[name] = partial(run, module, "bare")
+        variants[f"{name}, `Tally`"] = partial(run, module, "tallied")
+    timed = interleave(variants, Schedule(10, 1, 2, 1) if quick else Schedule(100, 10, 21, 3))
+    bases = dict.fromkeys(peers, "Lightning") | {f"{name}, `Tally`": name for name in ADAPTERS}
+    cost = {name: added(timed[name].rounds, timed[base].rounds) for name, base in bases.items()}
+    for name in ADAPTERS:
+        yield Row(f"{name}, a bare step", Spread.of(timed[name].rounds).text(".0f", " µs", 1e6))
+    for name, seconds in cost.items():
+        yield Row(f"{name}: added", Spread.of(seconds).text("+.0f", " µs", 1e6))
+    for ours, peer, limit in (
+        ("Lightning", "The stock set", 1 / 2),
+        ("Lightning", "traceml-ai", 1 / 3),
+        ("torch", "`ThroughputMonitor`", 1),
+        ("JAX", "`ThroughputMonitor`", 1),
+    ):
+        case = f"{ours}, `Tally` over {peer.replace('The', 'the')}"
+        if peer in cost:
+            yield at_most(case, ratio(cost[f"{ours}, `Tally`"], cost[peer]), limit)
+        else:
+            yield Row(case, "not run: pip install traceml-ai")
+
+
+def busy_jax(quick: bool, device: str = "cpu") -> Iterator[Row]:
+    loop = partial(run, "in_jax", size=device)
+    variants = {
+        "bare": partial(loop, "bare"),
+        "again": partial(loop, "bare"),
+        "tally": partial(loop, "tallied"),
+        "blocking": partial(loop, "bare", block=True),
+    }
+    timed = interleave(variants, Schedule(10, 1, 2, 1) if quick else Schedule(50, 6, 15, 3))
+    bare, case = timed["bare"].rounds, "Device-bound JAX"
+    yield Row(f"{case}, a bare step", Spread.of(bare).text(".2f", " ms", 1e3))
+    yield Row(f"{case}, throughput of no tally again", ratio(bare, timed["again"].rounds).text(".3f"))
+    yield Row(f"{case}, blocking every step", ratio(bare, timed["blocking"].rounds).text(".3f"))
+    yield at_least(f"{case}, throughput with `Tally`", ratio(bare, timed["tally"].rounds), 0.98)
+    job = partial(loop, "beside_a_stopwatch", 20 if quick else 2000)
+    ours, known = apart({"stopwatch": job})["stopwatch"]
+    yield figures.within_a_hundredth(f"{case}, step time beside a stopwatch", ours, known)
+
+
+def example(quick: bool) -> Iterator[Row]:
+    """A round is 50 steps, so each has one call of the loggers."""
+    variants = {
+        "bare": partial(run, "in_example", "bare"),
+        "again": partial(run, "in_example", "bare"),
+        "tally": partial(run, "in_example", "tallied"),
+    }
+    timed = interleave(variants, Schedule(1, 3, 2, 5) if quick else Schedule(1, 50, 16, 5))
+    bare, case = timed["bare"].rounds, "SD example"
+    yield Row(f"{case}, a bare step", Spread.of(bare).text(".1f", " ms", 1e3))
+    yield Row(f"{case}, throughput of no tally again", ratio(bare, timed["again"].rounds).text(".3f"))
+    yield at_least(f"{case}, throughput with `Tally`", ratio(bare, timed["tally"].rounds), 0.99)
+
+
+class _Alone:
+    """The pace of a loop that takes no turns."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        self.drain: Callable[[], object] = tuple
+        self.tidy: Callable[[], object] = tuple
+
+
+class _Metronome(_Alone):
+    """Each step spins until its beat, so its length is known whatever else it does."""
+
+    _beat = 0.0
+
+    def step(self) -> None:
+        self._beat = max(self._beat + _KNOWN_SECONDS, time.perf_counter())
+        while time.perf_counter() < self._beat:
+            pass
+
+
+def known_step(quick: bool) -> Iterator[Row]:
+    pace = _Metronome(10 if quick else 300)
+    jobs = {name: partial(run, module, "tallied", pace) for name, module in ADAPTERS.items()}
+    for name, summary in apart(jobs).items():
+        case = f"{name}, step time of a known step"
+        yield figures.within_a_hundredth(case, summary["step_time"], _KNOWN_SECONDS)
+
+
+class _Scale(_Alone):
+    """Weighs the process after a tenth of the steps, and after all."""
+
+    def __init__(self, steps: int) -> None:
+        super().__init__(steps)
+        self.readings: list[int] = []
+        self._taken = 0
+
+    def step(self) -> None:
+        self._taken += 1
+        if self._taken in (self.steps // 10, self.steps):
+            import psutil
+
+            self.drain()
+            gc.collect()
+            self.readings.append(psutil.Process().memory_info().rss)
+
+
+def _weigh(module: str, steps: int) -> list[int]:
+    run(module, "tallied", scale := _Scale(steps))
+    return scale.readings
+
+
+def memory(quick: bool) -> Iterator[Row]:
+    steps = 100 if quick else 1_000_000
+    jobs = {name: partial(_weigh, module, steps) for name, module in ADAPTERS.items()}
+    for name, (first, last) in apart(jobs, at_once=True).items():
+        case = f"{name}, resident memory from step {steps // 10:,} to {steps:,}"
+        result = f"{(last - first) / 1e6:+.2f} MB, on {first / 1e6:.0f} MB"
+        yield Row(case, result, "under a byte a step", last - first < _LEAST_LEAK)
+
+
+def importing(quick: bool) -> Iterator[Row]:
+    def seconds(code: str) -> float:
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-c", code], check=True)
+        return time.perf_counter() - began
+
+    more = Spread.of(seconds("import steptally") - seconds("pass") for _ in range(2 if quick else 41))
+    result = more.text("+.0f", " ms", 1e3)
+    yield Row("`import steptally` over `python -c pass`", result, "at most 50 ms", more.median <= 0.05)
