@@ -30,7 +30,7 @@ M = TypeVar("M", bound=Meter)
 _MOST_PUT_BACKS = 2
 
 
-@dataclass
+@dataclass(slots=True)
 class Turn:
     """From handing out a batch until the loop comes back for the next."""
 
@@ -82,6 +82,9 @@ class Loop(Generic[M]):
 
     def _end_turn(self, turn: Turn, counted: bool) -> None:
         """The loop is done with the batch."""
+
+    def _end_step(self) -> None:
+        """The pacer has counted a step."""
 
     def _is_evaluating(self, data: Any) -> bool:
         """Whether a pass over this data is no part of the run."""
@@ -221,10 +224,12 @@ class Loop(Generic[M]):
         if not self._in_own_thread:
             fault = RuntimeError("another thread reads tally.batches; prefetch inside it")
             self.guard.fail(MEASURING, fault)
-        self.measure(lambda meter: meter.load())
+        if (meter := self.meter) is not None:
+            self.guard.call(MEASURING, meter.load)
         batch = feed.draw()
         ends_pass = batch is not END and feed.ends_pass()
-        self.measure(lambda meter: meter.loaded(batch is not END))
+        if meter is not None:
+            self.guard.call(MEASURING, meter.loaded, batch is not END)
         if batch is END:
             return None
         size = self._size_of(batch)
@@ -262,9 +267,12 @@ class Loop(Generic[M]):
 
     def _count(self, size: BatchSize, ends_pass: bool = False) -> None:
         ends_step, self._has_counted = self.pacer.count(size, ends_pass), True
-        self.measure(lambda meter: meter.end_batch(size))
         if ends_step:
-            self.measure(lambda meter: meter.end_step(self.pacer.standing()))
+            self._end_step()
+        if (meter := self.meter) is not None:
+            self.guard.call(MEASURING, meter.end_batch, size)
+            if ends_step:
+                self.guard.call(MEASURING, meter.end_step, self.pacer.standing())
 
     def recorder(self) -> Recorder | None:
         """For a phase or a timer, which may be the first thing to be measured."""

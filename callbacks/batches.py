@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from steptally.callbacks.options import BatchSizeFn
 from steptally.position import BatchSize
@@ -19,12 +20,43 @@ SIZES = "counting samples and tokens"
 _FIX = "Pass batch_size_fn=, a function from a batch to its samples or to (samples, tokens)."
 
 Path = tuple[Any, ...]
+T = TypeVar("T")
+
+_form = operator.attrgetter("shape", "dtype", "__class__")
 
 
 class _Array(NamedTuple):
     key: Any
     shape: tuple[int, ...]
     value: Any
+
+
+class ByLayout(Generic[T]):
+    """Keeps what `read` found in a flat batch of arrays, while the batches keep their layout."""
+
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self._read = read
+        self._layout: tuple[Any, ...] | None = None
+        self._found: T
+
+    def read(self, batch: Any) -> T:
+        kind = type(batch)
+        try:
+            if kind is list or kind is tuple:
+                layout = (kind, *map(_form, batch))
+            elif kind is dict or isinstance(batch, UserDict):
+                layout = (tuple(batch), *map(_form, batch.values()))
+            else:
+                layout = (None, _form(batch))
+            if layout == self._layout:
+                return self._found
+        except Exception:  # it holds more than arrays
+            layout = ()
+        self._layout = None
+        self._found = self._read(batch)
+        if layout and all(isinstance(shape, tuple) for shape, *_ in layout[1:]):
+            self._layout = layout
+        return self._found
 
 
 class BatchReader:
@@ -39,9 +71,13 @@ class BatchReader:
         self._has_been_full = False
         # A list of samples is recognised at full length; a short last batch has it in that place.
         self._list_path: Path | None = None
+        self._quickly = ByLayout(self._read).read
 
     def __call__(self, batch: Any) -> BatchSize:
         """Raises ValueError where the batch does not show its size beyond doubt."""
+        return self._quickly(batch)
+
+    def _read(self, batch: Any) -> BatchSize:
         if batch is None:
             return BatchSize(0, 0)
         arrays: list[_Array] = []

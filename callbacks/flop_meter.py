@@ -17,6 +17,7 @@ from steptally.text import printable
 
 _OVERRIDE = "Pass flops_per_step= to give the count yourself."
 _ANY_DTYPE = "any"
+_NO_STEP = Flops()
 
 
 class FlopMeter:
@@ -32,6 +33,7 @@ class FlopMeter:
         self._hardware = hardware
         self._parts: list[Flops | None] = []
         self._fixed: Flops | None = None
+        self._usual = _NO_STEP  #: the last step's, which has nothing new if it comes again
         self._dtypes: set[str] = set()
         self._opaque: set[str] = set()
         self._newly_opaque: set[str] = set()
@@ -59,6 +61,8 @@ class FlopMeter:
 
     def end_step(self) -> Flops | None:
         parts, self._parts = self._parts, []
+        if len(parts) == 1 and parts[0] is self._usual and FLOPS not in self._guard.failed:
+            return self._usual
         known = [part for part in parts if part is not None]
         flops = None
         if known and len(known) == len(parts) and FLOPS not in self._guard.failed:
@@ -71,6 +75,7 @@ class FlopMeter:
             if dtype not in self._dtypes:
                 self._dtypes.add(dtype)
                 self._guard.call(PEAKS, self._find_peak, dtype)
+        self._usual = flops or _NO_STEP
         return flops
 
     def _spread(self, given: float, counted: Flops | None) -> Flops:

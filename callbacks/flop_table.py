@@ -74,14 +74,17 @@ class FlopTable:
 
     def end_step(self) -> None:
         self._step += 1
-        self._spent = max(self._spent + self._spent_in_step - 1 / _REFILL_STEPS, 0)
-        self._spent_in_step = False
+        if self._spent or self._spent_in_step:
+            self._spent = max(self._spent + self._spent_in_step - 1 / _REFILL_STEPS, 0)
+            self._spent_in_step = False
 
     def wants(self, key: Key) -> bool:
         """Whether to count the batch that is about to run."""
         step, shape = self._step, self._shapes.get(key)
         if self._checks and (step in _FIRST_CHECKS or step % _CHECK_GAP == _CHECK_GAP - 1):
             return True
+        if shape is not None and not (shape.wanted or shape.awaited):
+            return False
         affordable = self._spent < _ALLOWANCE
         is_open = affordable and step % 7 in _OPEN_STEPS
         if shape is not None:

@@ -71,4 +71,12 @@ class Guard:
 
     def follow(self, function: Callable[..., T], *args: Any) -> T | None:
         """Run a step of keeping count. Where a budget depends on it, its faults are raised."""
-        return self.call(FOLLOWING, function, *args, raises=self._fatal)
+        if FOLLOWING in self.failed:
+            return None
+        try:
+            return function(*args)
+        except self._fatal:
+            raise
+        except Exception as error:
+            self.fail(FOLLOWING, error)
+            return None

@@ -64,10 +64,10 @@ class Ledger:
                     call(name, measurement.add, row)
                 call(FINDINGS, self._symptoms.add, row)
             if self.record is not None:
-                notes = [] if isinstance(row, Start) else self.guard.notes[self._notes_written :]
-                for text in notes:
+                notes = self.guard.notes
+                while self._notes_written < len(notes) and not isinstance(row, Start):
                     self._notes_written += 1
-                    call(RECORD, self.record.write, Note(text))
+                    call(RECORD, self.record.write, Note(notes[self._notes_written - 1]))
                 call(RECORD, self.record.write, row)
 
     def measure(self, steps: Sequence[Step]) -> None:

@@ -115,8 +115,8 @@ class Pacer:
         """The position behind the next batch."""
         return self.position.after_batch(size, self.replicas, ends_step, ends_epoch)
 
-    def advance(self, size: BatchSize, *, ends_step: bool, ends_epoch: bool) -> None:
-        self.position = self.after(size, ends_step, ends_epoch)
+    def advance(self, size: BatchSize, ends_step: bool, ends_epoch: bool) -> None:
+        self.position = self.position.after_batch(size, self.replicas, ends_step, ends_epoch)
 
     def enter_epoch(self, epoch: int) -> None:
         """Follow the loop to `epoch`, also where the last one ended sooner than planned."""
@@ -126,7 +126,11 @@ class Pacer:
     @property
     def finished(self) -> bool:
         """Whether the budget is spent. Ask at the end of a step."""
-        return self.budget is not None and self.standing().steps_left == 0
+        if self.budget is None:
+            return False
+        if self.counting_samples:
+            return self.standing().steps_left == 0
+        return self.finish is not None and self.position.steps >= self.finish.step
 
     def missed_samples(self, budget: Budget | None = None) -> str | None:
         """A warning, if a run that followed a plan in samples has ended over a step off."""

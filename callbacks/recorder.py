@@ -12,7 +12,7 @@ from typing import Any
 from steptally import names
 from steptally.callbacks.cadence import Cadence
 from steptally.callbacks.device import Clock, Probe
-from steptally.callbacks.draft import Draft
+from steptally.callbacks.draft import NO_SCALARS, Draft
 from steptally.callbacks.guard import COUNTING, TIMING
 from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Part, Sync
@@ -24,12 +24,15 @@ from steptally.callbacks.timeline import Reading, Timeline, host_time
 from steptally.counts import ParamCount
 from steptally.flops import Flops
 from steptally.position import BatchSize, add_known
-from steptally.rows import Compilation, End, Start, Step
+from steptally.rows import Compilation, End, Start
 
 _SCALARS = "reading the loss and the optimizers"
 _MEMORY = "reading memory"
 #: After an exception the device may never finish, as when another rank has died.
 _PATIENCE_SECONDS = 2.0
+#: Quick steps wait for this long, or until they are this many, and become rows together. Between
+#: two steps our code has left the processor's caches, so one by one it takes several times longer.
+_HOLD_SECONDS, _MOST_HELD = 0.25, 64
 
 
 class Recorder:
@@ -79,6 +82,8 @@ class Recorder:
         self._axis = -1
         self._start = Start()
         self._collecting = False
+        self._collect_at = 0.0
+        self._awaited: Draft | None = None  #: the latest that someone waits for, until it is a row
 
     def start(
         self,
@@ -136,10 +141,11 @@ class Recorder:
             self._reach_first_step()
 
     def lap(self, phase: str) -> None:
-        """Name the time since the previous lap."""
-        if self._timeline is not None:
+        """Name the time since the previous lap. In a pause or a rest, this does nothing."""
+        timeline = self._timeline
+        if timeline is not None and timeline.lapping:
             try:  # spelled out, because this runs ten times a step
-                self._timeline.lap(phase)
+                timeline.unread.append((timeline.clock.mark(), phase, timeline.inside, None))
             except Exception as error:
                 self._guard.fail(TIMING, error)
                 self._timeline = None
@@ -190,16 +196,20 @@ class Recorder:
         """A batch has been trained on. Its loss, still on the device, is `loss * loss_scale`."""
         draft = self._draft
         draft.batches += 1
-        draft.samples = add_known(draft.samples, size.samples)
-        draft.tokens = add_known(draft.tokens, size.tokens)
-        self.loss(loss, loss_scale)
+        if draft.batches == 1:
+            draft.samples, draft.tokens = size
+        else:
+            draft.samples = add_known(draft.samples, size.samples)
+            draft.tokens = add_known(draft.tokens, size.tokens)
+        if loss is not None:
+            self.loss(loss, loss_scale)
 
     def loss(self, loss: Any, scale: float = 1.0) -> None:
         """One of the losses whose mean is the step's."""
         if self._training and loss is not None:
             fetched = self._guard.call(_SCALARS, self._probe.fetch, loss)
             if fetched is not None:
-                self._draft.losses.append((fetched, scale))
+                self._draft.losses += ((fetched, scale),)
 
     def flag(self, flag: str) -> None:
         """Keep this step out of the averages."""
@@ -233,43 +243,43 @@ class Recorder:
         flops: Flops | None = None,
     ) -> None:
         """The step's work has been queued. By default its place on the x-axis is its index."""
-        if self.is_profiling:
+        if (window := self.window) is not None and window.is_open:
             self.flag(names.PROFILE)
         draft, self._draft = self._draft, Draft()
-        call, probe, every = self._guard.call, self._probe, self._log_every
-        axis = standing.step - 1 if axis is None else axis
-        due = every > 0 and (axis + 1) // every > (self._axis + 1) // every
-        draft.log = due or standing.steps_left == 0
-        draft.known = {
-            **standing._asdict(),
-            "axis": axis + self.axis_from,
-            "flags": (names.WARMUP,) * self._first + draft.flags,
-            "validations_left": validations_left,
-        }
-        if flops is not None:
-            draft.known.update(
-                flops=flops.model,
-                recomputed_flops=flops.recomputed,
-                module_flops=flops.modules or None,
-            )
+        axis, every = standing.step - 1 if axis is None else axis, self._log_every
+        draft.standing, draft.axis = standing, axis + self.axis_from
+        draft.validations_left, draft.flops = validations_left, flops
+        if standing.steps_left == 0 or (every and (axis + 1) // every > (self._axis + 1) // every):
+            draft.log = True
+        self._axis = axis
+        self._ask_probe(draft)
+        draft.beside = self.spans.end_step()
+        if self._timeline is not None:
+            draft.mark = self._guard.call(TIMING, self._timeline.end_step)
+        self._pending.append(draft)  # before any wait, in which Ctrl-C would part it from its mark
+        if draft.log or draft.looks or draft.flags or self._wait:
+            self._awaited = draft
+        is_due = len(self._pending) >= _MOST_HELD or time.monotonic() >= self._collect_at
+        if is_due or self._awaited is not None:
+            self.collect(self._wait)
+        if window is not None:
+            window.reach(standing.step)
+
+    def _ask_probe(self, draft: Draft) -> None:
+        call, probe, first = self._guard.call, self._probe, self._first
         thorough = draft.log or self._look_closely
-        if self._counting and (self._first or call(COUNTING, probe.changed, thorough)):
+        self._first = self._look_closely = False
+        if first:
+            draft.flags = (names.WARMUP, *draft.flags)
+        if self._counting and (first or call(COUNTING, probe.changed, thorough)):
             draft.count = self._recount(started=True)
         if self._training:
             draft.rates = call(_SCALARS, probe.learning_rates)
             draft.norms = call(_SCALARS, probe.gradient_norms)
             if thorough:
-                draft.known["peak_memory"] = call(_MEMORY, probe.peak_memory)
+                draft.peak_memory = call(_MEMORY, probe.peak_memory)
             if self._memory_cadence.tick() and (memory := call(_MEMORY, probe.memory)):
-                draft.known.update(memory._asdict())
-        self._axis, self._first, self._look_closely = axis, False, False
-        draft.beside = self.spans.end_step()
-        if self._timeline is not None:
-            draft.mark = call(TIMING, self._timeline.end_step)
-        self._pending.append(draft)  # before any wait, in which Ctrl-C would part it from its mark
-        self.collect(self._wait)
-        if self.window is not None:
-            self.window.reach(standing.step)
+                draft.memory = memory
 
     def _recount(self, started: bool) -> ParamCount | None:
         """The count, if it is news."""
@@ -285,7 +295,7 @@ class Recorder:
         """Pass on the steps and spans that the device has finished; with `wait`, all steps."""
         if self._collecting:  # a logger of the user's has opened a phase
             return
-        self._collecting = True
+        self._collecting, self._collect_at = True, time.monotonic() + _HOLD_SECONDS
         try:
             if self._timeline is not None:
                 self._read(self._timeline, wait)
@@ -307,21 +317,19 @@ class Recorder:
             self._timeline = None
 
     def _finish(self, draft: Draft, reading: Reading | None) -> None:
-        fields = draft.known
-        if reading is not None and draft.timed:
-            fields.update(draft.times(reading, self._phases))
-        if self._training:
-            # With no reading, a copy from the device may still be under way.
-            fields.update(self._guard.call(_SCALARS, draft.scalars, reading is not None) or {})
+        # With no reading, a copy from the device may still be under way.
+        scalars = self._guard.call(_SCALARS, draft.scalars, reading is not None) or NO_SCALARS
         if draft.count is not None:
             self.ledger.add(draft.count)
-        step = Step(batches=draft.batches, samples=draft.samples, tokens=draft.tokens, **fields)
+        step = draft.row(reading, self._phases, scalars)
         self.ledger.add(step)
         if reading is None:  # nothing shows when a look has arrived
             self.stalls = None
         elif self.stalls is not None:
             for stall in self._guard.call(STALLS, self.stalls.add, step, draft.looks) or ():
                 self.ledger.add(stall)
+        if draft is self._awaited:
+            self._awaited = None
         if draft.log:
             self.ledger.log()
 

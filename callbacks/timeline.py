@@ -60,6 +60,7 @@ class _Border(enum.Enum):
     RESUME = enum.auto()
 
 
+_STEP = _Border.STEP  # an enum is slow to look into
 _Ending = OpenSpan | Moment | Interval | _Border
 
 #: A mark, the phase that it ends (None: that of the next lap), the spans open up to it, and what
@@ -80,6 +81,7 @@ class Reading(NamedTuple):
 class Timeline:
     """Every moment belongs to one lap, so phases, pauses and rests add up to the wall time.
 
+    The recorder adds the plain laps to `unread` itself, while `lapping`, which saves a call each.
     It serves the training thread alone. `origin` is the host's time as it is made.
     """
 
@@ -91,7 +93,7 @@ class Timeline:
         self._origin = origin
         self._thread = thread
         # Where the host is.
-        self._open: tuple[OpenSpan, ...] = ()
+        self.inside: tuple[OpenSpan, ...] = ()
         self._resting = resting
         self._set_state()
         # Where the device is, as far as has been read.
@@ -102,22 +104,17 @@ class Timeline:
         self._user_phases: dict[str, float] = {}
 
     def _set_state(self) -> None:
-        self.in_step = not (self._resting or any(span.pause for span in self._open))
-        self._lapping = self.in_step and not self.clock.blocking
+        self.in_step = not (self._resting or any(span.pause for span in self.inside))
+        self.lapping = self.in_step and not self.clock.blocking
 
     def _mark(self, phase: str | None, ending: _Ending | None) -> Any:
         mark = self.clock.mark()
-        self.unread.append((mark, phase, self._open, ending))
+        self.unread.append((mark, phase, self.inside, ending))
         return mark
 
     @property
     def innermost(self) -> str | None:
-        return self._open[-1].name if self._open else None
-
-    def lap(self, phase: str) -> None:
-        """Name the time since the previous lap. In a pause or a rest, this does nothing."""
-        if self._lapping:
-            self.unread.append((self.clock.mark(), phase, self._open, None))
+        return self.inside[-1].name if self.inside else None
 
     def open(self, name: str, pause: bool, parent: str | None) -> OpenSpan | None:
         if self.clock.blocking and self.in_step and not pause:
@@ -125,14 +122,14 @@ class Timeline:
         parent = self.innermost if parent is None else parent
         span = OpenSpan(name, pause, parent, self._resting, names.user_phase(name))
         self._mark(None, None)
-        self._open += (span,)
+        self.inside += (span,)
         if pause:
             self._set_state()
         return span
 
     def close(self, span: OpenSpan) -> None:
         self._mark(None, span)
-        self._open = tuple(other for other in self._open if other is not span)
+        self.inside = tuple(other for other in self.inside if other is not span)
         if span.pause:
             self._set_state()
 
@@ -147,7 +144,7 @@ class Timeline:
         return self._mark(None, ending)
 
     def end_step(self) -> Any:
-        return self._mark(names.OTHER, _Border.STEP)
+        return self._mark(names.OTHER, _STEP)
 
     def wait(self) -> None:
         """Block until every mark can be read."""
@@ -188,7 +185,7 @@ class Timeline:
 
     def _end(self, ending: _Ending) -> None:
         now = self.now
-        if ending is _Border.STEP:
+        if ending is _STEP:
             self.done.append(
                 Reading(self._step_start, now, self._phases, self._user_phases, self._rest)
             )

@@ -24,6 +24,8 @@ class Accumulation:
 
     def steps_in(self, batches: int) -> int:
         """The steps that the first `batches` batches complete."""
+        if self._schedule is None:
+            return batches // self._sizes[0]
         self._read_schedule(0, batches)
         at = bisect_right(self._first_batches, batches) - 1
         return self._first_steps[at] + (batches - self._first_batches[at]) // self._sizes[at]

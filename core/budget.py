@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import NamedTuple
 
 from steptally.accumulation import Accumulation
@@ -89,7 +90,7 @@ class EpochShape:
     samples: int | None = None  #: in the epoch, summed over the ranks
     declared: bool = False  #: the length is the user's word; the data may end elsewhere, or never
 
-    @property
+    @cached_property
     def steps(self) -> int | None:
         return None if self.batches is None else ceil_div(self.batches, self.accumulate)
 

@@ -33,15 +33,14 @@ class Position(NamedTuple):
     def after_batch(
         self, size: BatchSize, replicas: int, ends_step: bool, ends_epoch: bool
     ) -> Position:
-        after = Position(
-            self.steps + ends_step,
-            self.epoch,
-            self.batch + 1,
-            self.epoch_steps + ends_step,
-            add_known(self.samples, size.samples, replicas),
-            add_known(self.tokens, size.tokens, replicas),
+        steps, epoch, batch, epoch_steps, samples, tokens = self
+        samples = add_known(samples, size.samples, replicas)
+        tokens = add_known(tokens, size.tokens, replicas)
+        if ends_epoch:
+            return Position(steps + ends_step, epoch + 1, 0, 0, samples, tokens)
+        return Position(
+            steps + ends_step, epoch, batch + 1, epoch_steps + ends_step, samples, tokens
         )
-        return after.at_epoch(self.epoch + 1) if ends_epoch else after
 
     def at_epoch(self, epoch: int) -> Position:
         return self._replace(epoch=epoch, batch=0, epoch_steps=0)

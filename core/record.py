@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import math
 import os
 import socket
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -81,25 +82,19 @@ class RecordWriter:
             "wall_time": time.time(),
             "setup": dict(setup or {}),
         }
-        self._lines = [_encode(header)]
+        self._lines = [_encode(header).encode()]
+        self._quick_line = _quick_encoder()
         self._flush_at = 0.0
         self.flush()
 
     def write(self, row: Row) -> None:
-        fields = dataclasses.asdict(row) if isinstance(row, ParamCount) else row._asdict()
-        line = {"kind": KINDS[type(row)]}
-        line.update({name: value for name, value in fields.items() if value is not None})
-        if not isinstance(row, Step):
-            line.setdefault("thread", threading.current_thread().name)
-        try:
-            self._lines.append(_encode(line))
-        except ValueError:
-            self._lines.append(_encode(spell_non_finite(line)))
+        line = self._quick_line(row) if isinstance(row, Step) else None
+        self._lines.append(line or _line(row))
         if time.monotonic() >= self._flush_at:
             self.flush()
 
     def flush(self) -> None:
-        data = "".join(f"{line}\n" for line in self._lines).encode()
+        data = b"\n".join([*self._lines, b""])
         self._lines.clear()
         while data:
             data = data[self._file.write(data) :]
@@ -108,6 +103,37 @@ class RecordWriter:
     def close(self) -> None:
         with self._file:
             self.flush()
+
+
+def _line(row: Row) -> bytes:
+    fields = dataclasses.asdict(row) if isinstance(row, ParamCount) else row._asdict()
+    line = {"kind": KINDS[type(row)]}
+    line.update({name: value for name, value in fields.items() if value is not None})
+    if not isinstance(row, Step):
+        line.setdefault("thread", threading.current_thread().name)
+    try:
+        return _encode(line).encode()
+    except ValueError:
+        return _encode(spell_non_finite(line)).encode()
+
+
+@functools.cache
+def _quick_encoder() -> Callable[[Step], bytes | None]:
+    """Ten times quicker than `json`, to which it leaves any step that it would spell otherwise."""
+    import msgspec
+
+    fields = [(name, Any, None) for name in Step._fields]
+    shape = msgspec.defstruct("step", fields, omit_defaults=True, tag_field="kind", tag=KINDS[Step])
+    encode = msgspec.json.Encoder().encode
+
+    def quick_line(step: Step) -> bytes | None:
+        try:
+            line = encode(shape(*step))
+        except (TypeError, ValueError):
+            return None
+        return line if line.isascii() and b"null" not in line else None  # null is its NaN
+
+    return quick_line
 
 
 def spell_non_finite(value: Any) -> Any:

@@ -15,6 +15,7 @@ MAY_IMPORT = {
     "analysis": {"analysis", "callbacks"},
 }
 LIBRARIES = {
+    "core": {"msgspec"},  # by the record, once a run starts
     "loggers": {"mlflow", "tensorboard", "wandb"},  # each by its own logger, once a run starts
     "analysis": {"msgspec", "numpy", "plotly"},
 }

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
+import math
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -30,23 +30,31 @@ class CompileWatch:
     """A context in which this thread's compilations are heard."""
 
     def __init__(self) -> None:
-        self.seconds: float | None = None  #: from the first trace to the last compilation's end
-        self._start = float("inf")
-        self._thread = threading.get_ident()
+        self._seconds: float | None = None
+        self._start = math.inf
+        self._thread: int | None = None
 
     def __enter__(self) -> CompileWatch:
+        self._seconds, self._start, self._thread = None, math.inf, threading.get_ident()
         jax.monitoring.register_event_time_span_listener(self._hear)
         return self
 
     def __exit__(self, *_: object) -> None:
-        with contextlib.suppress(AssertionError, ValueError):  # the script has cleared them
+        try:
             jax.monitoring.unregister_event_time_span_listener(self._hear)
+        except (AssertionError, ValueError):  # the script has cleared them
+            return
+
+    def take(self) -> float | None:
+        """From the first trace to the last compilation's end, since this was last asked."""
+        seconds, self._seconds, self._start = self._seconds, None, math.inf
+        return seconds
 
     def _hear(self, event: str, start_time: float, end_time: float, **_: str | int) -> None:
         if threading.get_ident() == self._thread and event.startswith(private.COMPILE_EVENTS):
             self._start = min(self._start, start_time)
             if event == private.BACKEND_COMPILE_EVENT:
-                self.seconds = end_time - self._start
+                self._seconds = end_time - self._start
 
 
 class History:
@@ -66,9 +74,9 @@ class History:
     def before_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Reading each leaf is too slow for every call, and NNX changes its arguments in place.
 
-        So they are read beforehand only right after a compilation, when another is likely.
+        So call this only right after a compilation, when another is likely.
         """
-        self._taken_before = self._signature(args, kwargs) if self.just_compiled else None
+        self._taken_before = self._signature(args, kwargs)
 
     def count_call(self, compiled: bool) -> None:
         self.calls += 1
@@ -76,9 +84,10 @@ class History:
 
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cause | None:
         """Why the call that was just counted compiled again, if it did."""
+        before, self._taken_before = self._taken_before, None
         if not self.just_compiled and self._compiled:
             return None
-        return self._add(self._taken_before or self._signature(args, kwargs))
+        return self._add(before or self._signature(args, kwargs))
 
     def _signature(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature:
         """It also works on arrays that the call has donated."""

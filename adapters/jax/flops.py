@@ -89,30 +89,43 @@ class CallFlops:
         self._functions: weakref.WeakKeyDictionary[Traits, _Function] = weakref.WeakKeyDictionary()
         # Shared, so that counting stays bounded where a script wraps a new function in each step.
         self._tables = {one: FlopTable(self._meter.note, checks=not one) for one in (True, False)}
-        self._off_fast_path: weakref.WeakSet[Traits] = weakref.WeakSet()
         self._key: Key | None = None
         self._heard: _Heard | None = None
 
     def before_call(
-        self, hearing: contextlib.ExitStack, function: Any, traits: Traits, arguments: Named
-    ) -> None:
-        self._key = self._heard = None
-        if traits in self._off_fast_path:  # which `no_tracing` would take for a new trace
-            self._off_fast_path.discard(traits)
-            hearing.enter_context(jax.no_tracing(False))
-        if not self._meter.needs_counts:
-            return
+        self, function: Any, traits: Traits, arguments: Named
+    ) -> contextlib.ExitStack | None:
+        """What to leave once the call is over, if anything."""
+        self._key = self._heard = hear = None
+        was_off_fast_path = traits.off_fast_path  # which `no_tracing` would take for a new trace
+        traits.off_fast_path = False
+        if self._meter.needs_counts:
+            hear = self._prepare(function, traits, arguments)
+        if hear is None and not was_off_fast_path:
+            return None
+        with contextlib.ExitStack() as hearing:
+            if was_off_fast_path:
+                hearing.enter_context(jax.no_tracing(False))
+            if hear is not None:
+                hearing.enter_context(hear)
+            return hearing.pop_all()
+
+    def _prepare(
+        self, function: Any, traits: Traits, arguments: Named
+    ) -> contextlib.AbstractContextManager[None] | None:
         if (known := self._functions.get(traits)) is None:
             states = {name for name, value in arguments.items() if self._model.owns(value)}
             table = self._tables[traits.is_one_program]
             known = self._functions[traits] = _Function(function, states, table)
         self._key = key = known.key(arguments)
-        if key not in known.traced if known.is_jit else self._may_count(known, key):
-            self._heard = _Heard(self._owners, arguments)
-            hear = private.hear_traces if known.is_jit else private.hear_runs
-            hearing.enter_context(hear(self._heard))
-            if not known.is_jit:
-                self._off_fast_path.update(self._functions)
+        if key in known.traced if known.is_jit else not self._may_count(known, key):
+            return None
+        self._heard = _Heard(self._owners, arguments)
+        if known.is_jit:
+            return private.hear_traces(self._heard)
+        for other in self._functions:
+            other.off_fast_path = True
+        return private.hear_runs(self._heard)
 
     def _may_count(self, known: _Function, key: Key) -> bool:
         if known.runs_no_program or not known.table.wants(key):

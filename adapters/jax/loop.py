@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from steptally.adapters.jax import private
-from steptally.adapters.jax.compiles import CompileWatch
 from steptally.adapters.jax.meter import JaxMeter
 from steptally.adapters.jax.sizes import Sizes
 from steptally.adapters.jax.steps import Traits
 from steptally.adapters.jax.store import peers
 from steptally.adapters.loop import Loop, Turn
 from steptally.callbacks.feed import Feed, Layout
-from steptally.callbacks.guard import COMPILATIONS, FLOPS, MEASURING, Guard
+from steptally.callbacks.guard import MEASURING, Guard
 from steptally.callbacks.loaders import batch_size_of, inside_bar
 from steptally.callbacks.loop_pacers import CarryingPacer
 from steptally.callbacks.options import Options
@@ -90,7 +88,7 @@ class JaxLoop(Loop[JaxMeter]):
     ) -> Any:
         if not self._is_training():
             return function(*args, **kwargs)
-        guard, history, turn = self.guard, traits.history, self.turn
+        guard, turn = self.guard, self.turn
         alone = self._feed is None and self.pacer.budget is None
         if alone:
             guard.call(_SHARES, self._sizes.find_shares, traits, args, kwargs, None)
@@ -100,29 +98,14 @@ class JaxLoop(Loop[JaxMeter]):
             self.measure(lambda meter: meter.recorder.resume())
         elif turn is None:
             self._note_stray_call()
-        elif not turn.trained:
+        elif not (turn.trained or (self._has_counted and self._sizes.is_settled)):
             guard.call(_SHARES, self._check_size, turn, traits, args, kwargs)
             self.start()
-        if self._measuring:
-            guard.call(COMPILATIONS, history.before_call, args, kwargs)
-        self.measure(JaxMeter.enter_call)
-        in_step = turn is not None or alone
-        flops = self.meter.flops if self.meter is not None and in_step else None
-        named: dict[Any, Any] = dict(enumerate(args), **kwargs)
-        with CompileWatch() as watch, contextlib.ExitStack() as hearing:
-            if flops is not None:
-                guard.call(FLOPS, flops.before_call, hearing, function, traits, named)
+        if (meter := self.meter) is None:
             outputs = function(*args, **kwargs)
-        self.measure(JaxMeter.leave_call)
-        history.count_call(compiled=watch.seconds is not None)
-        cause = guard.call(COMPILATIONS, history.explain, args, kwargs) if self._measuring else None
-        if (seconds := watch.seconds) is not None:
-            step = self.pacer.position.steps + 1
-            self.measure(lambda meter: meter.compiled(traits, step, seconds, cause))
-        if in_step:
-            self.measure(lambda meter: meter.called(traits, outputs))
-        if flops is not None:
-            guard.call(FLOPS, flops.after_call, function, traits, named, outputs)
+        else:
+            in_step, step = turn is not None or alone, self.pacer.position.steps + 1
+            outputs = meter.call(function, traits, args, kwargs, step, in_step)
         if turn is not None:
             turn.trained = True
         elif alone:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, SupportsFloat
@@ -27,7 +28,7 @@ from steptally.adapters.jax.steps import Traits
 from steptally.adapters.jax.store import peers
 from steptally.adapters.meter import Meter
 from steptally.adapters.outputs import JobOutputs
-from steptally.callbacks.guard import TIMING, Guard
+from steptally.callbacks.guard import COMPILATIONS, FLOPS, MEASURING, TIMING, Guard
 from steptally.callbacks.options import Options
 from steptally.callbacks.pacer import Standing
 from steptally.callbacks.profiling import Profiler
@@ -39,6 +40,7 @@ from steptally.text import seconds
 
 _LOSS = "reading the loss"
 _RECOMPILATIONS_NOTED = 5
+_NOT_HEARING = contextlib.nullcontext()
 
 
 class JaxMeter(Meter):
@@ -63,11 +65,12 @@ class JaxMeter(Meter):
         # What a phase or a pause has queued may finish much later, so each end needs a fence.
         super().__init__(options, guard, outputs, setup, clock, self._probe, fence=clock.fence)
         self._losses: dict[Traits, list[SupportsFloat]] = {}
-        self._called = False
+        self._has_called = False
         self._loads = self._blind_loads = 0
         self._recompilations = 0
         self._warned_of_recompiling = False
-        self.flops = CallFlops(options, self.recorder, model, self._drain)
+        self._watch = CompileWatch()
+        self._flops = CallFlops(options, self.recorder, model, self._drain)
         self._sampler: WeightSampler | None = None
         if census is not None and (judge := self.recorder.stalls) is not None:
             self._sampler = guard.call(STALLS, WeightSampler, judge, model, census, anatomies)
@@ -79,12 +82,37 @@ class JaxMeter(Meter):
         self._clock.fence()
         self._clock.wait(self._clock.mark())
 
-    def enter_call(self) -> None:
+    def call(
+        self,
+        function: Callable[..., Any],
+        traits: Traits,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        step: int,
+        in_step: bool,
+    ) -> Any:
+        """Call a wrapped function. Only its own errors are raised."""
+        call, history = self._guard.call, traits.history
+        if history.just_compiled:
+            call(COMPILATIONS, history.before_call, args, kwargs)
         self.recorder.lap(names.OTHER)
         self.recorder.enter_range(names.COMPUTE)
-
-    def leave_call(self) -> None:
-        self.recorder.leave_range()
+        named: dict[Any, Any] = dict(enumerate(args), **kwargs)
+        hearing = call(FLOPS, self._flops.before_call, function, traits, named) if in_step else None
+        with self._watch as watch:
+            with hearing or _NOT_HEARING:
+                outputs = function(*args, **kwargs)
+            self.recorder.leave_range()
+            seconds = watch.take()
+            history.count_call(compiled=seconds is not None)
+            cause = call(COMPILATIONS, history.explain, args, kwargs)
+            if seconds is not None:
+                call(MEASURING, self._compiled, traits, step, seconds, cause)
+            if in_step:
+                call(MEASURING, self._called, traits, outputs)
+        if in_step:
+            call(FLOPS, self._flops.after_call, function, traits, named, outputs)
+        return outputs
 
     def loaded(self, arrived: bool = True) -> None:
         """A loader that kept the GIL has hidden when the device ran dry."""
@@ -93,7 +121,7 @@ class JaxMeter(Meter):
             self._blind_loads += bool(self._guard.call(TIMING, self._clock.catch_up))
         super().loaded(arrived)
 
-    def compiled(self, traits: Traits, step: int, time: float, cause: Cause | None) -> None:
+    def _compiled(self, traits: Traits, step: int, time: float, cause: Cause | None) -> None:
         if cause is None and traits.history.calls > 1:
             cause = Cause("the cause is unknown")
         self.recorder.compiled(Compilation(step, traits.name, time, cause.text if cause else None))
@@ -110,7 +138,7 @@ class JaxMeter(Meter):
         elif self._recompilations <= _RECOMPILATIONS_NOTED:
             self._guard.note(text)
 
-    def called(self, traits: Traits, outputs: Any) -> None:
+    def _called(self, traits: Traits, outputs: Any) -> None:
         """A wrapped step has queued its work."""
         guard = self._guard
         if traits.results is None or traits.history.just_compiled:
@@ -120,16 +148,13 @@ class JaxMeter(Meter):
         except (LookupError, AttributeError, TypeError):  # it now returns something else
             self._locate(traits, outputs)
             anchor, loss, norm = self._pick(traits, outputs)
-        self._called = True
-        with CompileWatch() as ours:
-            loss = traits.keep("loss", loss) if isinstance(loss, jax.Array) else loss
-            norm = traits.keep("norm", norm) if isinstance(norm, jax.Array) else norm
-            guard.call(TIMING, self._follow, traits, anchor, norm if norm is not None else loss)
-            if self._rates is not None:
-                guard.call(
-                    RATES, self._rates.read, outputs, traits.state_places, self._clock.follow
-                )
-        if ours.seconds is not None:
+        self._has_called = True
+        loss = None if loss is None else traits.keep("loss", loss)
+        norm = None if norm is None else traits.keep("norm", norm)
+        guard.call(TIMING, self._follow, traits, anchor, norm if norm is not None else loss)
+        if self._rates is not None and traits.state_places:
+            guard.call(RATES, self._rates.read, outputs, traits.state_places, self._clock.follow)
+        if self._watch.take() is not None:  # a program of ours
             self.recorder.compiled()
         if self._sampler is not None:
             guard.call(STALLS, self._sampler.called, outputs, traits.weight_places)
@@ -179,10 +204,10 @@ class JaxMeter(Meter):
                     "Pass loss= to the wrap of one of them."
                 )
         chosen = next(iter(losses.values())) if len(losses) == 1 else None
-        self.recorder.batch(size, Mean(chosen) if chosen else None)
+        self.recorder.batch(size, chosen and (Mean(chosen) if len(chosen) > 1 else chosen[0]))
 
     def end_step(self, standing: Standing) -> None:
-        if not self._called:
+        if not self._has_called:
             self.recorder.untimed(
                 "a step that calls no wrapped function has no time, loss or phases. Call the step "
                 "through tally.wrap, and keep any prefetching inside tally.batches."
@@ -192,17 +217,17 @@ class JaxMeter(Meter):
                 "gradient_norm is absent: gradients stay inside a jitted step. Return "
                 'optax.tree.norm(grads) from it, in a dict, as "grad_norm".'
             )
-        self._called = False
+        self._has_called = False
         if self._sampler is not None:
             self._sample(self._sampler.end_step)
             self._sampler = None if self._sampler.is_done else self._sampler
-        self.recorder.end_step(standing, flops=self.flops.end_step())
+        self.recorder.end_step(standing, flops=self._flops.end_step())
 
     def _sample(self, take: Callable[[Callable[[Any], None]], list[Look]]) -> None:
         with CompileWatch() as ours:
             for look in self._guard.call(STALLS, take, self._clock.follow) or ():
                 self.recorder.sample(look)
-        if ours.seconds is not None:
+        if ours.take() is not None:
             self.recorder.compiled()
 
     def close(self, completed: bool) -> None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, SupportsFloat
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from steptally.adapters.jax import trees
 from steptally.adapters.jax.models import Model
@@ -27,11 +29,21 @@ class Late:
 
     def __init__(self, array: Any) -> None:
         self._array = array
-        with jax.transfer_guard_device_to_host("allow"):
-            array.copy_to_host_async()
+        if not _on_cpu():
+            with jax.transfer_guard_device_to_host("allow"):
+                array.copy_to_host_async()
 
     def __float__(self) -> float:
-        return float(trees.local_values(self._array).astype(float).mean())
+        array = self._array
+        at_hand = _on_cpu() and array.is_fully_addressable
+        values = np.asarray(array) if at_hand else trees.local_values(array)
+        return float(values.item() if values.size == 1 else values.astype(float).mean())
+
+
+@functools.cache
+def _on_cpu() -> bool:
+    """There an array needs no copy, and no guard against transfers applies."""
+    return jax.default_backend() == "cpu"
 
 
 def late(value: Any) -> SupportsFloat:

@@ -36,6 +36,11 @@ class Sizes:
         self.shares: int | None = None
         self._has_looked = jax.process_count() == 1
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether a call of the step has nothing more to show."""
+        return self._has_looked and self._split_shape is None
+
     def set_shares(self, shares: int) -> None:
         self.shares, self._has_looked = shares, True
 

@@ -34,6 +34,7 @@ class Traits:
         self.state_places: list[Path | None] = []
         self.weight_places: dict[object, Place | None] = {}
         self.batch_arguments: list[int | str] | None = None
+        self.off_fast_path = False  #: since a call was counted as it ran
         self._last_values: dict[str, Any] = {}
         self._donates = False
 
@@ -42,6 +43,8 @@ class Traits:
 
         A copy takes a place in the device's queue, so the first calls show whether it is needed.
         """
+        if not isinstance(array, jax.Array):
+            return array
         last, self._last_values[name] = self._last_values.get(name), array
         self._donates = self._donates or (last is not None and last.is_deleted())
         return _copy(array) if self._donates or self.history.calls <= _TRIAL_CALLS else array

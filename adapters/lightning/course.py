@@ -42,7 +42,7 @@ class Course:
         self._patches = patches
         self._guard = guard
         self._in_charge = in_charge
-        self._automatic = trainer.lightning_module.automatic_optimization
+        self.automatic = trainer.lightning_module.automatic_optimization
         self._budget = None if private.argument(trainer, "fast_dev_run") else options.budget
         self.pacer = Pacer(self._budget, data.data_parallel(trainer)[1])
         self._limits = Limits(trainer, patches, self.pacer)
@@ -51,6 +51,7 @@ class Course:
         self.begun = False
         self._keep_counters = False
         self._rounds_done = 0
+        self._validates: bool | None = None
         self._validations: ValidationSchedule | None = None
         self._bar_total: int | None = None
         self._check_accumulation()
@@ -67,7 +68,7 @@ class Course:
 
     def _check_accumulation(self) -> None:
         ours, trainers = self._options.accumulate, self._trainer.accumulate_grad_batches
-        if self._automatic and ours not in (None, trainers):
+        if self.automatic and ours not in (None, trainers):
             raise ConfigError(
                 f"accumulate={ours} is for manual optimization, and this Trainer accumulates "
                 f"{trainers}. Remove it, and pass Trainer(accumulate_grad_batches={ours})."
@@ -109,7 +110,7 @@ class Course:
     def _check_carrying(self) -> None:
         """DeepSpeed accumulates on into the next epoch, while Lightning counts from its start."""
         pacer, shape = self.pacer, self.pacer.shape
-        if not (self._automatic and self._trainer.strategy.handles_gradient_accumulation):
+        if not (self.automatic and self._trainer.strategy.handles_gradient_accumulation):
             return
         if shape.batches is None or shape.batches % shape.accumulate == 0:
             return
@@ -156,7 +157,7 @@ class Course:
             self._limits.enforce()
             self._warn_of_unshuffled_head()
         if budget is not None or (resumed and samplers.has_epoch_sampler(trainer)):
-            axis = at.steps if self._automatic else private.loop_position(trainer)[2]
+            axis = at.steps if self.automatic else private.loop_position(trainer)[2]
             private.move_loops(trainer, at, axis)
             self._keep_counters = at.batch > 0
             if resumed:
@@ -169,7 +170,7 @@ class Course:
             return Position()
         accumulate = data.accumulation(self._trainer, self._options)
         steps = self._trainer.global_step
-        if not self._automatic:
+        if not self.automatic:
             earlier_steps = epoch * ceil_div(ceil_div(total - batch, max(epoch, 1)), accumulate)
             steps = earlier_steps + batch // accumulate
         return Position(steps, epoch, batch, batch // accumulate, samples=None, tokens=None)
@@ -184,7 +185,7 @@ class Course:
             return original()
         self._keep_counters = False
         # The hooks at the start of an epoch do not run again, so make up for two of them.
-        if self._automatic:
+        if self.automatic:
             self._trainer.accumulate_grad_batches = self.pacer.shape.accumulate
         self._refresh_bar()
         return None
@@ -201,41 +202,43 @@ class Course:
     def _replan(self) -> None:
         """The loader may have been reloaded, or the accumulation changed."""
         self._plan()
-        self._validations = None
+        self._validates = self._validations = None
         if self._budget is not None:
             self._limits.enforce()
             self._bar_total = self.pacer.batches_in_epoch()
 
     def start_batch(self, size: BatchSize) -> None:
         pacer = self.pacer
-        if self._automatic and self._trainer.accumulate_grad_batches != pacer.shape.accumulate:
+        if self.automatic and self._trainer.accumulate_grad_batches != pacer.shape.accumulate:
             self._replan()
         if pacer.position.batch == self._bar_total:
             self._refresh_bar()
         pacer.expect(size)
 
-    def _borders(self) -> dict[str, bool]:
+    def _borders(self) -> tuple[bool, bool]:
+        """Whether the current batch ends a step, and an epoch."""
         trainer, pacer = self._trainer, self.pacer
         ends_epoch = trainer.is_last_batch
-        if self._automatic:
-            ends_step = not private.is_accumulating(trainer)
-        else:
-            ends_step = ends_epoch or (pacer.position.batch + 1) % pacer.shape.accumulate == 0
-        return {"ends_step": ends_step, "ends_epoch": ends_epoch}
+        if not self.automatic:
+            return ends_epoch or (
+                pacer.position.batch + 1
+            ) % pacer.shape.accumulate == 0, ends_epoch
+        return trainer.accumulate_grad_batches == 1 or not private.is_accumulating(
+            trainer
+        ), ends_epoch
 
     def position_after(self, size: BatchSize) -> Position:
-        return self.pacer.after(size, **self._borders())
+        return self.pacer.after(size, *self._borders())
 
     def end_batch(self, size: BatchSize) -> bool:
         """Count the batch, and say whether it ended a step."""
-        borders, pacer = self._borders(), self.pacer
-        batches = pacer.position.batch + 1
-        if borders["ends_epoch"] and pacer.shape.declared and batches != pacer.shape.batches:
-            self._warn_of_wrong_length(batches)
-        pacer.advance(size, **borders)
-        if borders["ends_step"] and pacer.finished:
+        (ends_step, ends_epoch), pacer = self._borders(), self.pacer
+        if ends_epoch and pacer.shape.declared and pacer.position.batch + 1 != pacer.shape.batches:
+            self._warn_of_wrong_length(pacer.position.batch + 1)
+        pacer.advance(size, ends_step, ends_epoch)
+        if ends_step and pacer.finished:
             self._limits.stop()
-        return borders["ends_step"]
+        return ends_step
 
     def ended_rounds(self) -> range:
         """The numbers of those that have ended since the last call."""
@@ -280,7 +283,9 @@ class Course:
         if steps_left is None:
             return None
         trainer: Any = self._trainer
-        if not trainer.enable_validation:
+        if self._validates is None:
+            self._validates = trainer.enable_validation  # slow, so it is asked once an epoch
+        if not self._validates:
             return 0
         if private.validates_by_the_clock(trainer):
             return None

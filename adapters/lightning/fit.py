@@ -48,6 +48,9 @@ class Fit:
         self._options = options
         self._parts = parts
         self._guard = guard
+        #: Calls one of the methods below. A run that we only measure survives its failing.
+        self.follow = guard.follow
+        self.has_rounds = options.budget is not None and options.budget.rounds is not None
         self._patches = Patches()
         self._measuring = guard.may_measure()
         try:
@@ -74,10 +77,6 @@ class Fit:
         self._guard.call(COMPILATIONS, self._compiles.add, describe, in_step)
         if self._meter is not None:
             self._guard.call(MEASURING, self._meter.compiled)
-
-    def tell(self, event: Callable[..., Any], *args: Any) -> Any:
-        """Call one of the methods below. A run that we only measure survives its failing."""
-        return self._guard.follow(event, self, *args)
 
     def restore(self, state: dict[str, Any] | None, epoch: int) -> None:
         saved = None
@@ -158,7 +157,7 @@ class Fit:
             size = self._size_of_own_fetch(batch, self._fetched)
         course, meter = self._course, self._meter
         ends_step = course.end_batch(size)
-        if ends_step and self._options.accumulate is None:
+        if ends_step and not course.automatic and self._options.accumulate is None:
             self._look_for_hidden_accumulation()
         if meter is not None:
             self._guard.call(MEASURING, meter.end_batch, size, outputs)
@@ -178,15 +177,13 @@ class Fit:
         return size
 
     def _look_for_hidden_accumulation(self) -> None:
-        trainer, before = self._trainer, self._updates
-        if not trainer.lightning_module.automatic_optimization:
-            self._updates = trainer.global_step
-            # It stays at zero where the module calls bare optimizers.
-            if 0 < before == self._updates:
-                self._guard.warn(
-                    "a batch went by with no optimizer step, and each batch counts as a step. "
-                    "If training_step accumulates gradients, pass accumulate=."
-                )
+        before, self._updates = self._updates, self._trainer.global_step
+        # It stays at zero where the module calls bare optimizers.
+        if 0 < before == self._updates:
+            self._guard.warn(
+                "a batch went by with no optimizer step, and each batch counts as a step. "
+                "If training_step accumulates gradients, pass accumulate=."
+            )
 
     def before_monitors(self) -> None:
         if self._meter is not None:

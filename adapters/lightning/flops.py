@@ -87,6 +87,8 @@ class TrainerFlops:
 
 
 def _watched(flops: BatchFlops, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if flops.counter is None:
+        return original(*args, **kwargs)
     with flops.watching():
         return original(*args, **kwargs)
 

@@ -154,6 +154,7 @@ class Meter:
         axis = private.logger_axis(self._trainer)
         self.recorder.end_step(standing, axis, validations_left, flops)
         if self._monitored:
+            self.recorder.collect()
             self._guard.call("callback_metrics", self._show, self._monitored)
 
     def before_monitors(self) -> None:

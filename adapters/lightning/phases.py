@@ -46,6 +46,7 @@ class Phases:
     def __init__(self, trainer: Trainer, patches: Patches, recorder: Recorder) -> None:
         self._lap = recorder.lap
         self._enter_range, self._leave_range = recorder.enter_range, recorder.leave_range
+        self._has_ranges = recorder.window is not None
         self._stack = [names.OTHER]
         strategy = trainer.strategy
         if trainer.lightning_module.automatic_optimization:
@@ -79,11 +80,13 @@ class Phases:
         if (current := self._stack[-1]) != phase:
             self._lap(current)
         self._stack.append(phase)
-        self._enter_range(phase)
+        if self._has_ranges:
+            self._enter_range(phase)
 
     def _leave(self) -> None:
         if len(self._stack) > 1:
-            self._leave_range()
+            if self._has_ranges:
+                self._leave_range()
             if (phase := self._stack.pop()) != self._stack[-1]:
                 self._lap(phase)
 

@@ -103,7 +103,7 @@ class Shell(UserSpans, Callback):
             self._tell(Fit.restore, state, trainer.current_epoch)
 
     def _tell(self, event: Callable[..., Any], *args: Any) -> Any:
-        return None if self._led is None else self._led.tell(event, *args)
+        return None if self._led is None else self._led.follow(event, self._led, *args)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -137,7 +137,8 @@ class Shell(UserSpans, Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._tell(Fit.end_batch, outputs, batch)
-        self._end_rounds(trainer, pl_module)
+        if self._led is not None and self._led.has_rounds:
+            self._end_rounds(trainer, pl_module)
 
     def _end_rounds(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for number in () if self._led is None else self._led.ended_rounds():
@@ -182,7 +183,7 @@ class Shell(UserSpans, Callback):
         fit, self._led = self._led, None
         if fit is None:
             return
-        if (state := fit.tell(Fit.state)) is not None:
+        if (state := fit.follow(Fit.state, fit)) is not None:
             self._left = (weakref.ref(trainer), trainer.global_step, state)
         fit.close(completed)
         for shell in self._shells:

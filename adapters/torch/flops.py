@@ -11,7 +11,7 @@ import torch
 from steptally.adapters.torch import private
 from steptally.adapters.torch.callers import top_level_owners
 from steptally.adapters.torch.counter import Counter
-from steptally.callbacks.batches import outline
+from steptally.callbacks.batches import ByLayout, outline
 from steptally.callbacks.flop_meter import FlopMeter
 from steptally.callbacks.flop_table import FlopTable, Key
 
@@ -28,20 +28,21 @@ class BatchFlops:
         self._meter = meter
         self._may_count = may_count
         self.table = FlopTable(meter.note)
+        self._outline = ByLayout(outline).read
         self._key: Key | None = None
-        self._counter: Counter | None = None
+        self.counter: Counter | None = None  #: None for a batch that is not counted
         self._held: Counter | None = None
         self._first_node: int | None = None
 
     def begin(self, batch: Any) -> None:
-        self._key = self._counter = None
+        self._key = self.counter = None
         if self._meter.needs_counts:
-            self._key, self._first_node = (None, outline(batch)), private.next_node()
+            self._key, self._first_node = (None, self._outline(batch)), private.next_node()
             if self.table.wants(self._key) and self._may_count():
-                self._counter = Counter(top_level_owners(self._model))
+                self.counter = Counter(top_level_owners(self._model))
 
     def watching(self) -> contextlib.AbstractContextManager[Any]:
-        counter = self._counter
+        counter = self.counter
         if counter is None or not self._may_count():
             return _NOT_COUNTING
         return counter if private.active_mode(Counter) is None else _NOT_COUNTING
@@ -52,8 +53,8 @@ class BatchFlops:
             self._held = counter.__enter__()  # type: ignore[no-untyped-call]
 
     def let_go(self) -> None:
-        counter, self._held = self._held, None
-        if counter is not None:
+        if (counter := self._held) is not None:
+            self._held = None
             private.leave_mode(counter)
 
     def compiled(self) -> None:
@@ -61,7 +62,8 @@ class BatchFlops:
         self._first_node = None
 
     def end(self) -> None:
-        (key, self._key), (counter, self._counter) = (self._key, None), (self._counter, None)
+        key, counter = self._key, self.counter
+        self._key = self.counter = None
         if key is None:
             return
         # The nodes that autograd made cost nothing to read, and differ where a GAN's halves take

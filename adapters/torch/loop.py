@@ -19,7 +19,7 @@ from steptally.budget import Budget
 from steptally.callbacks import loaders
 from steptally.callbacks.batches import SIZES, reader_for
 from steptally.callbacks.feed import Feed
-from steptally.callbacks.guard import Guard
+from steptally.callbacks.guard import MEASURING, Guard
 from steptally.callbacks.loop_pacers import CarryingPacer, EpochPacer, LoopPacer
 from steptally.callbacks.options import Options
 from steptally.callbacks.peers import Numbers
@@ -120,7 +120,8 @@ class TorchLoop(Loop[TorchMeter]):
     def _begin_turn(self, turn: Turn) -> None:
         if self._updates is not None:
             self._updates.begin_batch()
-        self.measure(lambda meter: meter.begin_batch(turn.batch, turn.ends_step))
+        if self.meter is not None:
+            self.guard.call(MEASURING, self.meter.begin_batch, turn.batch, turn.ends_step)
 
     def _was_trained_on(self, turn: Turn) -> bool:
         return not turn.ends_step or self._updates is None or self._updates.has_updated
@@ -130,8 +131,9 @@ class TorchLoop(Loop[TorchMeter]):
             self.guard.call("ending a batch", self.meter.leave_batch, counted)
         if counted and self._updates is not None:
             self._updates.end_batch(turn.ends_step, self.pacer.position.steps + 1)
-        if counted and turn.ends_step:
-            self._whole = self.pacer.after(turn.size, True, False)
+
+    def _end_step(self) -> None:
+        self._whole = self.pacer.position
 
     def state(self) -> SavedState:
         """As of the latest update, which in a step's last batch may be that step's."""

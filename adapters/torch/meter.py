@@ -146,7 +146,8 @@ class TorchMeter(Meter):
         self._in_batch, self._ends_step = True, ends_step
         self._phases.begin_batch()
         self._guard.call(FLOPS, self._batch.begin, batch)
-        self._guard.call(FLOPS, self._batch.hold)
+        if self._batch.counter is not None:
+            self._guard.call(FLOPS, self._batch.hold)
 
     def _after_backward(self) -> None:
         if self._norms is not None and self._ends_step:

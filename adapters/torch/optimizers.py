@@ -17,15 +17,16 @@ class Optimizers:
     def __init__(self, model: torch.nn.Module, given: Sequence[Optimizer]) -> None:
         self._model = model
         self._by_inner = {id(stepped_by(optimizer)): optimizer for optimizer in given}
+        self._all = tuple(self._by_inner.values())
         self._replaced: weakref.WeakSet[Any] = weakref.WeakSet()
         self._strangers: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def __call__(self) -> list[Optimizer]:
-        return list(self._by_inner.values())
+    def __call__(self) -> Sequence[Optimizer]:
+        return self._all
 
     def find(self, stepping: Optimizer) -> Optimizer | None:
         """The known optimizer that this one is, or wraps, or is wrapped in."""
-        return self._by_inner.get(id(stepped_by(stepping)))
+        return self._by_inner.get(id(stepping)) or self._by_inner.get(id(stepped_by(stepping)))
 
     def adopt(self, new: Optimizer) -> bool:
         """If it trains the model, it takes the place of those that had any of its parameters."""
@@ -40,4 +41,5 @@ class Optimizers:
                 if not held.isdisjoint(map(id, params_of(old))):
                     self._replaced.add(stepped_by(self._by_inner.pop(key)))
         self._by_inner[id(stepped_by(new))] = new
+        self._all = tuple(self._by_inner.values())
         return True

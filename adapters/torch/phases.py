@@ -52,8 +52,9 @@ class Phases:
         self._first_part = False
         self.waits_after_update = False  #: as in an optimizer that then averages the weights
         # The body may be compiled, and must not take the recorder into its graph.
-        for name in ("_enter_backward", "_leave_backward", "_turn_to"):
+        for name in ("_enter_backward", "_leave_backward"):
             setattr(self, name, torch.compiler.disable(getattr(self, name)))
+        self._turn_in_closure = torch.compiler.disable(self._turn_to)
         patches.on_undo(wrap_shared(torch.autograd, "backward", outside_graphs(self._backward)))
         before = register_optimizer_step_pre_hook(torch.compiler.disable(self._enter_update))
         after = register_optimizer_step_post_hook(torch.compiler.disable(self._leave_update))
@@ -87,11 +88,12 @@ class Phases:
     def _turn_to(self, ended: str, next_range: str | None) -> None:
         recorder = self._recorder
         recorder.lap(ended)
-        if self._first_part or ended in (names.BACKWARD, names.OPTIMIZER):
-            recorder.leave_range()
+        if recorder.window is not None:
+            if self._first_part or ended in (names.BACKWARD, names.OPTIMIZER):
+                recorder.leave_range()
+            if next_range is not None:
+                recorder.enter_range(next_range)
         self._first_part = False
-        if next_range is not None:
-            recorder.enter_range(next_range)
 
     @contextlib.contextmanager
     def transfer(self) -> Iterator[None]:
@@ -149,11 +151,11 @@ class Phases:
 
     def _timed(self, given: Callable[..., Any]) -> Callable[..., Any]:
         def closure(*args: Any, **kwargs: Any) -> Any:  # the FLOP counter goes by this name
-            self._turn_to(names.OPTIMIZER, None)
+            self._turn_in_closure(names.OPTIMIZER, None)
             try:
                 return given(*args, **kwargs)
             finally:
-                self._turn_to(self._unnamed(), names.OPTIMIZER)
+                self._turn_in_closure(self._unnamed(), names.OPTIMIZER)
 
         timed: Callable[..., Any] = outside_graphs(closure)
         return timed

@@ -240,7 +240,7 @@ def waiting_seeds(backend: Any) -> dict[str, Any]:
 
 
 def next_node() -> int:
-    return int(torch._C._autograd._get_sequence_nr())
+    return torch._C._autograd._get_sequence_nr()
 
 
 def node_number(node: Any) -> int:

@@ -79,7 +79,8 @@ class TorchProbe:
         for i, optimizer in enumerate(self._optimizers()):
             if only is None or optimizer is only:
                 for j, group in enumerate(optimizer.param_groups):
-                    if (rate := self.fetch(group.get("lr"))) is not None:
+                    rate = group.get("lr")
+                    if type(rate) is float or (rate := self.fetch(rate)) is not None:
                         self._rates[i, j] = rate
 
     def forget_rates(self) -> None:
@@ -107,13 +108,15 @@ class TorchProbe:
             self._norms[id(optimizer)] = fetched
 
     def gradient_norms(self) -> list[SupportsFloat]:
+        if not self._norms:
+            return []
         norms, self._norms = self._norms, {}
         return list(norms.values())
 
     def fetch(self, scalar: Any) -> SupportsFloat | None:
         if not isinstance(scalar, torch.Tensor):
             return float(scalar) if hasattr(scalar, "__float__") else None
-        if scalar.numel() != 1 or is_dtensor(scalar):
+        if scalar.numel() != 1 or (type(scalar) is not torch.Tensor and is_dtensor(scalar)):
             return None
         return float(scalar.item()) if scalar.is_cpu else self.to_host(scalar)
 

@@ -34,8 +34,13 @@ class WeightSampler:
         self._recorder = recorder
         self._to_host = to_host
         self._watches: weakref.WeakKeyDictionary[Any, _Watch | None] = weakref.WeakKeyDictionary()
+        self._settled: weakref.WeakSet[Any] = weakref.WeakSet()
         # The caller may be compiled, and must not take any of this into its graph.
-        self.before_update = torch.compiler.disable(self._before_update)
+        self._outside_graphs = torch.compiler.disable(self._before_update)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if torch.compiler.is_compiling() or optimizer not in self._settled:
+            self._outside_graphs(optimizer)
 
     def _before_update(self, optimizer: Optimizer) -> None:
         if (judge := self._recorder.stalls) is not None:
@@ -48,8 +53,8 @@ class WeightSampler:
             is_plain = type(optimizer).__module__.startswith(_PLAIN)
             self._watches[optimizer] = _Watch(judge, tensors, is_plain, self._to_host)
         if (watch := self._watches[optimizer]) is None:
-            return
-        if watch.is_done:
+            self._settled.add(outer)
+        elif watch.is_done:
             self._watches[optimizer] = None
         elif not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
             for look in watch.looks():

@@ -13,6 +13,7 @@ from steptally.adapters.options import read_options
 from steptally.adapters.tally import LoopTally
 from steptally.adapters.torch.arguments import Model, as_module, as_optimizers
 from steptally.adapters.torch.loop import TorchLoop
+from steptally.callbacks.guard import MEASURING
 from steptally.callbacks.options import BatchSizeFn, Out, Sync
 from steptally.checks import whole_number
 from steptally.errors import ConfigError
@@ -102,8 +103,8 @@ class Tally(LoopTally):
 
     def log(self, loss: Any) -> None:
         """The current batch's loss, not divided by the accumulation. It is read later."""
-        if not torch.compiler.is_compiling():
-            self._loop.measure(lambda meter: meter.log(loss))
+        if not torch.compiler.is_compiling() and (meter := self._loop.meter) is not None:
+            self._loop.guard.call(MEASURING, meter.log, loss)
 
     def phase(
         self, name: str, parent: str | None = None

@@ -16,13 +16,15 @@ def stepped_by(optimizer: Any) -> Any:
     """The innermost optimizer. A wrapper runs no hooks, and may let a `step()` go by."""
     for name in ("optimizer", "optim", "base_optimizer"):
         inner = getattr(optimizer, name, None)
-        if inner is not optimizer and hasattr(inner, "param_groups"):
+        if inner is not None and inner is not optimizer and hasattr(inner, "param_groups"):
             return stepped_by(inner)
     return optimizer
 
 
 def is_deepspeeds(optimizer: Any) -> bool:
     """Also inside Accelerate's wrapper."""
+    if "deepspeed" not in sys.modules:
+        return False
     layers = (optimizer, getattr(optimizer, "optimizer", None))
     return any(type(layer).__module__.startswith("deepspeed.runtime") for layer in layers)
 

@@ -71,7 +71,9 @@ def busy_jax(quick: bool, device: str = "cpu") -> Iterator[Row]:
     timed = interleave(variants, Schedule(10, 1, 2, 1) if quick else Schedule(50, 6, 15, 3))
     bare, case = timed["bare"].rounds, "Device-bound JAX"
     yield Row(f"{case}, a bare step", Spread.of(bare).text(".2f", " ms", 1e3))
-    yield Row(f"{case}, throughput of no tally again", ratio(bare, timed["again"].rounds).text(".3f"))
+    yield Row(
+        f"{case}, throughput of no tally again", ratio(bare, timed["again"].rounds).text(".3f")
+    )
     yield Row(f"{case}, blocking every step", ratio(bare, timed["blocking"].rounds).text(".3f"))
     yield at_least(f"{case}, throughput with `Tally`", ratio(bare, timed["tally"].rounds), 0.98)
     job = partial(loop, "beside_a_stopwatch", 20 if quick else 2000)
@@ -89,7 +91,9 @@ def example(quick: bool) -> Iterator[Row]:
     timed = interleave(variants, Schedule(1, 3, 2, 5) if quick else Schedule(1, 50, 16, 5))
     bare, case = timed["bare"].rounds, "SD example"
     yield Row(f"{case}, a bare step", Spread.of(bare).text(".1f", " ms", 1e3))
-    yield Row(f"{case}, throughput of no tally again", ratio(bare, timed["again"].rounds).text(".3f"))
+    yield Row(
+        f"{case}, throughput of no tally again", ratio(bare, timed["again"].rounds).text(".3f")
+    )
     yield at_least(f"{case}, throughput with `Tally`", ratio(bare, timed["tally"].rounds), 0.99)
 
 
@@ -159,6 +163,10 @@ def importing(quick: bool) -> Iterator[Row]:
         subprocess.run([sys.executable, "-c", code], check=True)
         return time.perf_counter() - began
 
-    more = Spread.of(seconds("import steptally") - seconds("pass") for _ in range(2 if quick else 41))
+    more = Spread.of(
+        seconds("import steptally") - seconds("pass") for _ in range(2 if quick else 41)
+    )
     result = more.text("+.0f", " ms", 1e3)
-    yield Row("`import steptally` over `python -c pass`", result, "at most 50 ms", more.median <= 0.05)
+    yield Row(
+        "`import steptally` over `python -c pass`", result, "at most 50 ms", more.median <= 0.05
+    )
