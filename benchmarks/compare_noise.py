@@ -49,6 +49,8 @@ def run(out: Path, steps: int, slowdown: float) -> None:
     )
     process.start()
     process.join()
+    if process.exitcode:
+        raise SystemExit(f"the run in {out} ended with code {process.exitcode}")
 
 
 def one_round(folder: Path, steps: int, seed: int) -> list[Comparison]:

@@ -13,7 +13,7 @@ import importlib.metadata
 import platform
 import sys
 
-from overhead_runs import cases
+from overhead_runs import cases, gpu_cases
 from overhead_runs.figures import HEAD
 from steptally.callbacks.device import processor
 
@@ -25,7 +25,7 @@ ON_A_CPU = {
     "import": cases.importing,
     "memory": cases.memory,
 }
-CASES = {**ON_A_CPU}
+CASES = {**ON_A_CPU, "gpu": gpu_cases.all_cases}
 _LIBRARIES = ("torch", "lightning", "jax", "flax", "traceml-ai")
 
 

@@ -7,13 +7,14 @@ import importlib.util
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from overhead_runs import figures
 from overhead_runs.figures import Row, Spread, added, at_least, at_most, ratio
-from overhead_runs.turns import Schedule, apart, interleave
+from overhead_runs.pace import Pace
+from overhead_runs.turns import Schedule, alone, interleave, together
 
 ADAPTERS = {"Lightning": "in_lightning", "torch": "in_torch", "JAX": "in_jax"}
 _KNOWN_SECONDS = 0.02
@@ -77,7 +78,7 @@ def busy_jax(quick: bool, device: str = "cpu") -> Iterator[Row]:
     yield Row(f"{case}, blocking every step", ratio(bare, timed["blocking"].rounds).text(".3f"))
     yield at_least(f"{case}, throughput with `Tally`", ratio(bare, timed["tally"].rounds), 0.98)
     job = partial(loop, "beside_a_stopwatch", 20 if quick else 2000)
-    ours, known = apart({"stopwatch": job})["stopwatch"]
+    ours, known = alone(job)
     yield figures.within_a_hundredth(f"{case}, step time beside a stopwatch", ours, known)
 
 
@@ -97,16 +98,7 @@ def example(quick: bool) -> Iterator[Row]:
     yield at_least(f"{case}, throughput with `Tally`", ratio(bare, timed["tally"].rounds), 0.99)
 
 
-class _Alone:
-    """The pace of a loop that takes no turns."""
-
-    def __init__(self, steps: int) -> None:
-        self.steps = steps
-        self.drain: Callable[[], object] = tuple
-        self.tidy: Callable[[], object] = tuple
-
-
-class _Metronome(_Alone):
+class _Metronome(Pace):
     """Each step spins until its beat, so its length is known whatever else it does."""
 
     _beat = 0.0
@@ -118,24 +110,22 @@ class _Metronome(_Alone):
 
 
 def known_step(quick: bool) -> Iterator[Row]:
-    pace = _Metronome(10 if quick else 300)
-    jobs = {name: partial(run, module, "tallied", pace) for name, module in ADAPTERS.items()}
-    for name, summary in apart(jobs).items():
+    for name, module in ADAPTERS.items():
+        summary = alone(partial(run, module, "tallied", _Metronome(10 if quick else 1000)))
         case = f"{name}, step time of a known step"
         yield figures.within_a_hundredth(case, summary["step_time"], _KNOWN_SECONDS)
 
 
-class _Scale(_Alone):
+class _Scale(Pace):
     """Weighs the process after a tenth of the steps, and after all."""
 
     def __init__(self, steps: int) -> None:
         super().__init__(steps)
         self.readings: list[int] = []
-        self._taken = 0
 
     def step(self) -> None:
-        self._taken += 1
-        if self._taken in (self.steps // 10, self.steps):
+        super().step()
+        if self.taken in (self.steps // 10, self.steps):
             import psutil
 
             self.drain()
@@ -151,7 +141,7 @@ def _weigh(module: str, steps: int) -> list[int]:
 def memory(quick: bool) -> Iterator[Row]:
     steps = 100 if quick else 1_000_000
     jobs = {name: partial(_weigh, module, steps) for name, module in ADAPTERS.items()}
-    for name, (first, last) in apart(jobs, at_once=True).items():
+    for name, (first, last) in together(jobs).items():
         case = f"{name}, resident memory from step {steps // 10:,} to {steps:,}"
         result = f"{(last - first) / 1e6:+.2f} MB, on {first / 1e6:.0f} MB"
         yield Row(case, result, "under a byte a step", last - first < _LEAST_LEAK)

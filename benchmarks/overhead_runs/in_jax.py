@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -28,10 +29,18 @@ class Size(NamedTuple):
 _SIZES = {
     "tiny": Size(32, 2, 8),
     "cpu": Size(384, 4, 128, 300_000),
-    "gpu": Size(4096, 8, 4096, 300_000),
+    "gpu": Size(4096, 8, 8192, 300_000),
 }
 #: By then the tally has counted FLOPs, and looked at the weights.
 _SETTLED = 10
+
+
+# Several processes share the GPU, and each would take most of its memory.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+
+def has_gpu() -> bool:
+    return jax.default_backend() == "gpu"
 
 
 @jax.jit
@@ -81,18 +90,16 @@ def tallied(pace: Pace, size: str = "tiny") -> dict[str, Any]:
     return checked(tally.summary(), pace.steps)
 
 
-class Stopwatch:
+class _Stopwatch(Pace):
     """Waits for the device at two steps only, between which the host runs ahead."""
 
     def __init__(self, steps: int) -> None:
-        self.steps = steps
-        self.drain = self.tidy = tuple
-        self._taken = 0
+        super().__init__(steps)
         self._moments: list[float] = []
 
     def step(self) -> None:
-        self._taken += 1
-        if self._taken in (_SETTLED, self.steps):
+        super().step()
+        if self.taken in (_SETTLED, self.steps):
             self.drain()
             self._moments.append(time.perf_counter())
 
@@ -103,5 +110,5 @@ class Stopwatch:
 
 def beside_a_stopwatch(steps: int, size: str) -> tuple[float, float]:
     """The tally's step time, and the stopwatch's."""
-    stopwatch: Any = Stopwatch(steps)
+    stopwatch = _Stopwatch(steps)
     return tallied(stopwatch, size)["step_time"], stopwatch.step_time()

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 _EXPECTED = ("total_weights", "step_time", "samples_per_second", "mfu", "loss", "learning_rate")
 
 
-class Pace(Protocol):
+class Pace:
     """A loop takes `steps` steps, and calls `step` once in each."""
 
-    steps: int
-    drain: Callable[[], object]
-    tidy: Callable[[], object]
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        self.taken = 0
+        #: The loop may set these: a wait for its device, and work to do off the clock.
+        self.drain: Callable[[], object] = tuple
+        self.tidy: Callable[[], object] = tuple
 
-    def step(self) -> None: ...
+    def step(self) -> None:
+        self.taken += 1
 
 
 def checked(summary: Mapping[str, Any], steps: int) -> dict[str, Any]:

@@ -18,10 +18,12 @@ from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from overhead_runs.pace import Pace
 from steptally import TallyWarning
 
 #: Loaded once for all variants, which also gives them the same hashes and layout of memory.
 _PRELOADED = ["torch", "lightning.pytorch", "jax", "flax.linen", "optax"]
+_EXIT_SECONDS = 10
 
 
 class Schedule(NamedTuple):
@@ -35,13 +37,11 @@ class Schedule(NamedTuple):
         return self.warm_turns + self.rounds * self.turns_per_round
 
 
-class Baton:
-    """A loop takes `steps` steps, and calls `step` once in each."""
+class Baton(Pace):
+    """Times each turn, with the wait for the device at its end."""
 
     def __init__(self, pipe: Connection, schedule: Schedule) -> None:
-        self.steps = schedule.turns * schedule.steps_per_turn
-        self.drain: Callable[[], object] = tuple  #: waits for the device, as part of the turn
-        self.tidy: Callable[[], object] = tuple  #: runs between turns, off the clock
+        super().__init__(schedule.turns * schedule.steps_per_turn)
         self._pipe = pipe
         self._left = self._steps_per_turn = schedule.steps_per_turn
         self._began = time.perf_counter()
@@ -83,12 +83,15 @@ def interleave(variants: Mapping[str, Variant], schedule: Schedule) -> dict[str,
     }
 
 
-def apart(jobs: Mapping[str, Callable[[], Any]], at_once: bool = False) -> dict[str, Any]:
-    """The result of each job, from a new process."""
+def alone(job: Callable[[], Any]) -> Any:
+    """The job's result, from a new process."""
+    return together({"the job": job})["the job"]
+
+
+def together(jobs: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
+    """The same for jobs that are not timed, and so can run at once."""
     with contextlib.ExitStack() as stack:
         pipes = {name: stack.enter_context(_process(_call, job)) for name, job in jobs.items()}
-        if not at_once:
-            return {name: _ask(name, pipe) for name, pipe in pipes.items()}
         for pipe in pipes.values():
             pipe.send(None)
         return {name: _answer(name, pipe) for name, pipe in pipes.items()}
@@ -117,6 +120,7 @@ def _process(work: Callable[..., Any], *args: Any) -> Iterator[Connection]:
         theirs.close()
         try:
             yield ours
+            process.join(_EXIT_SECONDS)
         finally:
             process.kill()
             process.join()
