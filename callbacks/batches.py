@@ -41,6 +41,7 @@ class ByLayout(Generic[T]):
 
     def read(self, batch: Any) -> T:
         kind = type(batch)
+        layout: tuple[Any, ...]
         try:
             if kind is list or kind is tuple:
                 layout = (kind, *map(_form, batch))

@@ -52,6 +52,27 @@ def test_a_list_of_images_is_not_taken_for_three_samples():
         assert read((images, [{"boxes": floats(7, 4)}] * n)).samples == n
 
 
+def test_a_reader_sees_each_change_of_shape_dtype_and_name():
+    read, reused = BatchReader(), [ids(5, 7)]
+    batches = [
+        (ids(5, 7), (5, 35)),
+        (floats(5, 7), (5, None)),
+        (reused, (5, 35)),
+        ([ids(4, 7)], (4, 28)),
+        ({"mask": ids(5, 7), "input_ids": ids(5, 3)}, (5, 15)),
+        ({"input_ids": ids(5, 7), "mask": ids(5, 3)}, (5, 35)),
+        (BatchEncoding({"input_ids": ids(5, 7)}), (5, 35)),
+        (BatchEncoding({"input_ids": ids(5, 9)}), (5, 45)),
+        (["a", "b"], (2, None)),
+        (["a"], (1, None)),
+        (reused, (5, 35)),
+    ]
+    for batch, size in batches:
+        assert read(batch) == read(batch) == size
+    reused[0] = ids(2, 7)
+    assert read(reused) == (2, 14)
+
+
 def test_a_pair_is_not_taken_for_two_samples():
     assert BatchReader(expected=2)([floats(4, 3), floats(4)]).samples == 4
 

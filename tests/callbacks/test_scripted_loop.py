@@ -3,7 +3,9 @@
 import gc
 import math
 import tracemalloc
+import types
 import warnings
+from pathlib import Path
 
 import pytest
 from pytest import approx
@@ -141,6 +143,29 @@ def test_replaying_the_record_gives_the_same_summary(tmp_path):
             row.setdefault("parent", None)
         replay.add(types[row.pop("kind")](**row))
     assert replay.summary() == summary
+
+
+@pytest.mark.parametrize(("seconds", "most_missing"), [(0.001, 1250), (0.1, 13), (2, 0)])
+def test_the_file_lacks_little_of_what_the_device_has_finished(seconds, most_missing, monkeypatch):
+    device = AsyncDevice()
+    clock = types.SimpleNamespace(monotonic=lambda: device.host, time=lambda: 0.0)
+    for module in ("steptally.callbacks.recorder", "steptally.record"):
+        monkeypatch.setattr(f"{module}.time", clock)
+    loop = Loop(epochs=1000, device=device, record=RecordWriter("run", "id"), log_every=10**6)
+    for step in range(1, round(10 / seconds) // 3 + 3):
+        loop.batch(load=seconds, compute=0)
+        assert step - Path("run/rank0-attempt1.jsonl").read_bytes().count(b'"axis"') <= most_missing
+    loop.recorder.close()
+
+
+def test_a_logger_hears_of_a_quick_step_as_soon_as_the_device_has_finished_it():
+    loop = Loop(loggers=[logged := Logged()], log_every=5)
+    for _ in range(5):
+        loop.batch()
+    loop.device.synchronize()
+    assert not logged.calls
+    loop.batch()
+    assert [axis for axis, _ in logged.calls] == [4]
 
 
 def test_a_failing_clock_costs_the_times_and_nothing_else():
