@@ -104,6 +104,7 @@ class _Walk:
         self.factors: list[Any] = []
         self.has_foreign_stage = False
         self.every: int | Callable[[int], int] = 1
+        self._is_accumulating = False
 
     def _change(self, params: Any, change: Callable[[Treatment], Treatment]) -> None:
         for key in map(id, jax.tree.leaves(params)):
@@ -131,7 +132,9 @@ class _Walk:
         elif kind == "MultiSteps":
             every = parts["every"](state.gradient_step)
             self._accumulate(parts["every"] if isinstance(every, jax.core.Tracer) else int(every))
+            self._is_accumulating = self.every != 1
             self.through(parts["inner"].update, params, state.inner_opt_state)
+            self._is_accumulating = False
         elif kind == "apply_every":
             self._accumulate(int(parts["every"]))
         elif kind == "scale":
@@ -152,6 +155,8 @@ class _Walk:
         self._change(params, lambda t: replace(t, factors=(*t.factors, len(self.factors) - 1)))
 
     def _accumulate(self, every: int | Callable[[Any], Any]) -> None:
+        if self._is_accumulating:
+            raise ValueError("the transformation accumulates inside MultiSteps")
         if self.every not in (1, every):
             raise ValueError("parts of the transformation accumulate in different ways")
         self.every = _stepwise(every) if callable(every) else every

@@ -351,3 +351,12 @@ def test_batches_drawn_for_an_evaluation_are_outside_the_budget():
             with tally.pause("eval"):
                 evaluated += tally.batches(batches(3))
     assert (int(state.step), tally.summary()["samples"], len(evaluated)) == (4, 16, 12)
+
+
+def test_multi_steps_inside_multi_steps_is_not_taken_for_one_of_them():
+    state = make_state(optax.MultiSteps(optax.MultiSteps(optax.sgd(0.1), 2), 2))
+    with pytest.warns(TallyWarning), pytest.raises(ConfigError, match="Pass accumulate="):
+        Tally(state, steps=3)
+    with pytest.warns(TallyWarning, match="inside MultiSteps"):
+        tally = Tally(state, steps=3, accumulate=4)
+    assert len(train(tally, state, batches())[1]) == 12
