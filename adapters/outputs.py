@@ -13,7 +13,7 @@ from typing import Any
 from steptally.callbacks.findings.finding import Finding
 from steptally.callbacks.findings.ranks import Lag, findings
 from steptally.callbacks.findings.text import findings_text
-from steptally.callbacks.guard import Guard
+from steptally.callbacks.guard import PRINTING, Guard
 from steptally.callbacks.ledger import FINDINGS, RECORD, Ledger, Logger
 from steptally.callbacks.options import Options
 from steptally.callbacks.peers import Peers
@@ -166,9 +166,12 @@ class Outputs:
 
     def print_summary(self, ledger: Ledger) -> None:
         if self._options.verbose and self._rank == 0:
-            write_lines(summary_table(ledger.summary(), self._record_folder))
-            if found := self._guard.call(FINDINGS, self._findings, ledger):
-                write_lines(f"steptally: {several(len(found), 'finding')}\n{findings_text(found)}")
+            self._guard.call(PRINTING, self._print_summary, ledger)
+
+    def _print_summary(self, ledger: Ledger) -> None:
+        write_lines(summary_table(ledger.summary(), self._record_folder))
+        if found := self._guard.call(FINDINGS, self._findings, ledger):
+            write_lines(f"steptally: {several(len(found), 'finding')}\n{findings_text(found)}")
 
     def _findings(self, ledger: Ledger) -> list[Finding]:
         symptoms = ledger.symptoms()

@@ -19,6 +19,7 @@ PEAKS = "finding the device's peak"
 COMPILATIONS = "explaining compilations"
 FOLLOWING = "following the run"
 MEASURING = "measuring"
+PRINTING = "printing"
 
 
 class Guard:
