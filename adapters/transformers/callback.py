@@ -107,8 +107,13 @@ class Tally(UserSpans, TrainerCallback):
         if planned is not None and planned.finish is not None:
             self._enforce(planned, planned.finish.step, state)
         if guard.may_measure() and FOLLOWING not in guard.failed:
-            self._run = guard.call(MEASURING, Run, trainer, self._options, guard, planned)
+            self._run = guard.call(MEASURING, self._open_run, trainer, planned)
             self._ledger = self._run.meter.ledger if self._run else None
+
+    def _open_run(self, trainer: Any, planned: Pacer) -> Run:
+        callbacks = trainer.callback_handler.callbacks
+        after = callbacks[callbacks.index(self) + 1 :] if self in callbacks else []
+        return Run(trainer, self._options, self._guard, planned, after)
 
     def _enforce(self, planned: Pacer, steps: int, state: Any) -> None:
         if steps != state.max_steps:

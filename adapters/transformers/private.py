@@ -9,6 +9,8 @@ from transformers import Trainer
 
 #: Runs one epoch. An error in training leaves through it, and no callback hears of that.
 EPOCH = "_run_epoch"
+#: The Trainer's own evaluation, which with `eval_on_start` comes before any epoch.
+EVALUATE = "_evaluate"
 #: Writes a checkpoint, of which a callback hears only afterwards.
 SAVE = "_save_checkpoint"
 #: Counts a step's tokens over all ranks, in which the faster ones wait.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -28,9 +28,14 @@ STATE_KEY = "steptally"
 
 
 class Run:
-    """The Trainer counts the steps and ends the run, so all of this is measuring."""
+    """The Trainer counts the steps and ends the run, so all of this is measuring.
 
-    def __init__(self, trainer: Any, options: Options, guard: Guard, plan: Pacer) -> None:
+    `after` are the callbacks that have yet to hear that training begins.
+    """
+
+    def __init__(
+        self, trainer: Any, options: Options, guard: Guard, plan: Pacer, after: Sequence[Any]
+    ) -> None:
         self._trainer, self._guard, state = trainer, guard, trainer.state
         self._pacer = Pacer(Budget(steps=state.max_steps), plan.replicas)
         self._pacer.plan([plan.shape])
@@ -62,6 +67,22 @@ class Run:
             self._patches.wrap(trainer, private.GATHER, self._gather)
         self._patches.wrap(trainer, private.SAVE, self._save)
         self._patches.wrap(trainer, private.EPOCH, self._epoch)
+        self._patches.wrap(trainer, private.EVALUATE, self._close_on_error)
+        self._patches.wrap(trainer.callback_handler, "on_epoch_begin", self._close_on_error)
+        for callback in after:
+            self._watch_beginning(callback)
+
+    def _watch_beginning(self, callback: Any) -> None:
+        """For that one call only, since a callback may put its attributes in a checkpoint."""
+        patches = Patches()
+
+        def begin(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            patches.undo()
+            return self._close_on_error(original, *args, **kwargs)
+
+        self._patches.on_undo(patches.undo)
+        with contextlib.suppress(AttributeError, TypeError):  # it takes no new attribute
+            patches.wrap(callback, "on_train_begin", begin)
 
     def _restore(self, outputs: JobOutputs) -> Position:
         state = self._trainer.state
@@ -86,13 +107,16 @@ class Run:
         span = self._measure(lambda meter: meter.span(name, pause, parent))
         return span or contextlib.nullcontext()
 
-    def _epoch(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        self._measure(lambda meter: meter.recorder.look_closely())
+    def _close_on_error(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
-            original(*args, **kwargs)
+            return original(*args, **kwargs)
         except BaseException:
             self.close(completed=False)
             raise
+
+    def _epoch(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        self._measure(lambda meter: meter.recorder.look_closely())
+        self._close_on_error(original, *args, **kwargs)
         # Now, because the integrations close ahead of us when training ends.
         if self._trainer.control.should_training_stop:
             self.close(completed=True)

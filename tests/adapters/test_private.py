@@ -129,6 +129,7 @@ def test_the_internals_of_fabric_and_of_the_hugging_face_trainer_are_in_place():
     assert len(list(data)) == 2 and sampler.epoch == 3
     for method in (
         transformers_private.EPOCH,
+        transformers_private.EVALUATE,
         transformers_private.SAVE,
         transformers_private.GATHER,
     ):
