@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import queue
 import threading
 from collections import deque
 
@@ -20,7 +21,8 @@ class Delivery:
         self.trouble: str | None = None
         self._writer = writer
         self._queue: deque[Report] = deque(maxlen=CAPACITY)
-        self._changed = threading.Condition()
+        # Not a Condition, which Ctrl-C in the training thread can leave locked or deaf.
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._sent = self._written = 0
         self._completed: bool | None = None
         # A daemon, because a logger that hangs must not keep the process alive.
@@ -28,18 +30,17 @@ class Delivery:
         self._thread.start()
 
     def send(self, report: Report) -> None:
-        with self._changed:
-            if len(self._queue) == CAPACITY:
-                self._blame(f"is {CAPACITY:,} reports behind, so its oldest are dropped")
-            self._sent += 1
-            self._queue.append(report)
-            self._changed.notify()
+        if len(self._queue) == CAPACITY:
+            self._blame(f"is {CAPACITY:,} reports behind, so its oldest are dropped")
+        self._sent += 1
+        self._queue.append(report)
+        if self._bell.empty():
+            self._bell.put(None)
 
     def end(self, completed: bool) -> None:
         """No more reports will come."""
-        with self._changed:
-            self._completed = completed
-            self._changed.notify()
+        self._completed = completed
+        self._bell.put(None)
 
     def wait(self, seconds: float) -> None:
         """After `end`, give the logger this long to write the rest and close."""
@@ -48,8 +49,7 @@ class Delivery:
         finally:
             if self._thread.is_alive():
                 self._blame("did not finish in time")
-                with self._changed:
-                    self._queue.clear()
+                self._queue.clear()
 
     def losses(self) -> str | None:
         """After `wait`, how many reports never arrived."""
@@ -60,18 +60,24 @@ class Delivery:
         self.trouble = self.trouble or trouble
 
     def _work(self) -> None:
+        completed = None
+        while completed is None:
+            self._bell.get()
+            completed = self._completed  # read first, so that no report can come after the rest
+            self._write_queued()
+        try:
+            self._writer.close(completed)
+        except Exception as error:
+            self._blame(f"raised {type(error).__name__} as it closed: {error}")
+
+    def _write_queued(self) -> None:
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._queue or self._completed is not None)
-                if not self._queue:
-                    break
+            try:
                 report = self._queue.popleft()
+            except IndexError:
+                return
             try:
                 self._writer.write(report)
                 self._written += 1
             except Exception as error:
                 self._blame(f"raised {type(error).__name__}: {error}")
-        try:
-            self._writer.close(bool(self._completed))
-        except Exception as error:
-            self._blame(f"raised {type(error).__name__} as it closed: {error}")

@@ -1,10 +1,16 @@
 """A logger can be slow, hang or raise, and training does not notice."""
 
+import itertools
+import sys
 import threading
+import time
 
 import pytest
 
 from steptally import TallyWarning
+from steptally.loggers.base import Writer
+from steptally.loggers.delivery import Delivery
+from steptally.rows import Report
 from support.readers import Logged
 
 
@@ -87,3 +93,39 @@ def test_the_queue_is_flushed_after_an_exception(train):
     with pytest.raises(KeyError, match="the script's own"):
         train(slow, 10, 1, each_step)
     assert list(slow.series("samples")) == [0, 1, 2, 3, 4]
+
+
+def interrupted_at(line, function, *args):
+    """Raises KeyboardInterrupt before that many lines have run, in any frame. True if it did."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function(*args)
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    return False
+
+
+def test_ctrl_c_at_any_line_of_sending_a_report_leaves_the_logger_working():
+    for line in itertools.count():
+        reports, last = [], Report(2, 1, {"loss": 0.25})
+        delivery = Delivery("logger", Writer(reports.append))
+        time.sleep(0.02)  # its thread begins to wait
+        interrupted = interrupted_at(line, delivery.send, Report(1, 0, {"loss": 0.5}))
+        time.sleep(0.02)
+        delivery.send(last)
+        delivery.end(completed=False)
+        delivery.wait(10)
+        assert (delivery.trouble, reports[-1:]) == (None, [last])
+        if not interrupted:
+            break
+    assert line > 2
