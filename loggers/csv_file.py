@@ -30,25 +30,30 @@ class _Table:
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._path = path.resolve()
-        self._columns: list[str] = []
         self._tidy = False  #: the file is known to end with a whole line
-        if path.exists():
-            with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
-                self._columns = next((row for row in csv.reader(file) if row), [])
-        if self._columns and _STEP not in self._columns:
+        self._read_columns()
+
+    def _read_columns(self) -> list[str]:
+        if not self._path.exists():
+            return []
+        with self._path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
+            columns = next((row for row in csv.reader(file) if row), [])
+        if columns and _STEP not in columns:
             raise ValueError(
-                f"{path} exists, and is not a comma-separated UTF-8 table with a {_STEP!r} "
+                f"{self._path} exists, and is not a comma-separated UTF-8 table with a {_STEP!r} "
                 "column. Pass another path."
             )
+        return columns
 
     def append(self, report: Report) -> None:
         row = {_STEP: report.axis, **prefixed(report)}
-        new = [name for name in row if name not in self._columns]
+        columns = self._read_columns()  # each time, since another run may share the file
+        new = [name for name in row if name not in columns]
         if new or not self._tidy:
-            self._rewrite([*self._columns, *new])
+            self._rewrite(columns := [*columns, *new])
         self._tidy = False
         with self._path.open("a", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerow([row.get(name, "") for name in self._columns])
+            csv.writer(file).writerow([row.get(name, "") for name in columns])
         self._tidy = True
 
     def _rewrite(self, columns: list[str]) -> None:
@@ -65,4 +70,3 @@ class _Table:
             writer.writerow(columns)
             writer.writerows(row + [""] * (len(columns) - len(row)) for row in rows)
         draft.replace(self._path)
-        self._columns = columns

@@ -256,3 +256,12 @@ def test_a_logger_that_two_callbacks_name_is_written_once():
     callbacks = [ParamCounter(loggers="csv", out="run"), EpochBudget(steps=2, loggers="csv")]
     trainer(*callbacks).fit(Net(), loader())
     assert len(Path("run/metrics.csv").read_text().splitlines()) == 2
+
+
+def test_two_runs_that_share_a_csv_file_keep_their_values_under_their_names():
+    first, second = (CSV("both.csv").open_writer(Path()) for _ in range(2))
+    first.write(Report(1, 0, {"loss": 0.5}))
+    second.write(Report(2, 1, {"samples": 8, "loss": 0.25}))
+    first.write(Report(3, 2, {"loss": 0.125}))
+    Path("both.csv").rename("metrics.csv")
+    assert csv_scalars(".") == {"tally/loss": {0: 0.5, 1: 0.25, 2: 0.125}, "tally/samples": {1: 8}}
