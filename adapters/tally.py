@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import os
 import sys
 from collections.abc import Iterator
 from types import TracebackType
@@ -40,6 +41,7 @@ class LoopTally:
 
     def __init__(self, loop: Loop[Any]) -> None:
         self._loop = loop
+        self._process = os.getpid()
         self._timers = Timers(loop.recorder)
         atexit.register(self._close_at_exit)
 
@@ -117,7 +119,8 @@ class LoopTally:
 
     def _close(self, completed: bool) -> None:
         atexit.unregister(self._close_at_exit)
-        self._loop.close(completed)
+        if os.getpid() == self._process:  # a fork that exits must not end its parent's run
+            self._loop.close(completed)
 
     def _close_at_exit(self) -> None:
         if self._loop.meter is not None:
