@@ -13,7 +13,7 @@ from steptally import names
 from steptally.callbacks.cadence import Cadence
 from steptally.callbacks.device import Clock, Probe
 from steptally.callbacks.draft import NO_SCALARS, Draft
-from steptally.callbacks.guard import COUNTING, TIMING
+from steptally.callbacks.guard import COUNTING, PRINTING, TIMING
 from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Part, Sync
 from steptally.callbacks.pacer import Standing
@@ -32,7 +32,7 @@ _MEMORY = "reading memory"
 _PATIENCE_SECONDS = 2.0
 #: Quick steps wait for this long, or until they are this many, and become rows together. Between
 #: two steps our code has left the processor's caches, so one by one it takes several times longer.
-_HOLD_SECONDS, _MOST_HELD = 0.25, 64
+_HOLD_SECONDS, _MOST_HELD = 0.1, 64
 
 
 class Recorder:
@@ -254,9 +254,9 @@ class Recorder:
         self._axis = axis
         self._ask_probe(draft)
         draft.beside = self.spans.end_step()
+        self._pending.append(draft)  # first, or Ctrl-C could leave a mark with no draft
         if self._timeline is not None:
             draft.mark = self._guard.call(TIMING, self._timeline.end_step)
-        self._pending.append(draft)  # before any wait, in which Ctrl-C would part it from its mark
         if draft.log or draft.looks or draft.flags or self._wait:
             self._awaited = draft
         is_due = len(self._pending) >= _MOST_HELD or time.monotonic() >= self._collect_at
@@ -288,7 +288,7 @@ class Recorder:
             return None
         self._count = count
         if self._on_count is not None:
-            self._guard.call("printing", self._on_count, count)
+            self._guard.call(PRINTING, self._on_count, count)
         return count
 
     def collect(self, wait: bool = False) -> None:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from steptally import __version__
+from steptally.appender import Appender
 from steptally.counts import ParamCount
 from steptally.rows import Compilation, DevicePeak, End, Note, Row, Span, Stall, Start, Step
 
@@ -32,7 +33,6 @@ KINDS: dict[type, str] = {
     Note: "note",
     End: "end",
 }
-_FLUSH_SECONDS = 1.0
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
@@ -62,8 +62,7 @@ class RecordWriter:
         self.folder.mkdir(parents=True, exist_ok=True)
         while True:
             try:
-                # Unbuffered: a forked worker must not inherit lines and write them again.
-                self._file = (self.folder / file_name(rank, attempt)).open("xb", 0)
+                self._file = Appender(self.folder / file_name(rank, attempt))
                 break
             except FileExistsError:
                 attempt += 1
@@ -82,27 +81,18 @@ class RecordWriter:
             "wall_time": time.time(),
             "setup": dict(setup or {}),
         }
-        self._lines = [_encode(header).encode()]
         self._quick_line = _quick_encoder()
-        self._flush_at = 0.0
-        self.flush()
+        self._file.add(f"{_encode(header)}\n".encode())
 
     def write(self, row: Row) -> None:
         line = self._quick_line(row) if isinstance(row, Step) else None
-        self._lines.append(line or _line(row))
-        if time.monotonic() >= self._flush_at:
-            self.flush()
+        self._file.add((line or _line(row)) + b"\n")
 
     def flush(self) -> None:
-        data = b"\n".join([*self._lines, b""])
-        self._lines.clear()
-        while data:
-            data = data[self._file.write(data) :]
-        self._flush_at = time.monotonic() + _FLUSH_SECONDS
+        self._file.flush()
 
     def close(self) -> None:
-        with self._file:
-            self.flush()
+        self._file.close()
 
 
 def _line(row: Row) -> bytes:

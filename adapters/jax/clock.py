@@ -124,7 +124,7 @@ class QueueClock:
         with self._lock:
             waiting = self._open
             while arrival.time is None:
-                group = [waiting.popleft()]
+                group = [waiting.popleft() if waiting else arrival]  # Ctrl-C may have lost it
                 while group[0].source is not None and waiting and _has_ended(waiting[0]):
                     group.append(waiting.popleft())
                 begin, self._stamped = max(self._stamped, group[0].queued), time.perf_counter()

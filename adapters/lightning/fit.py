@@ -218,7 +218,7 @@ class Fit:
         if completed:
             self._guard.call("callback_metrics", self._outputs.release_places)
         if completed and self._ledger and not self._guard.failed & {FOLLOWING, MEASURING}:
-            self._guard.call("printing", self._outputs.print_summary, self._ledger)
+            self._outputs.print_summary(self._ledger)
 
     def summary(self) -> dict[str, Any]:
         if self._meter is not None:

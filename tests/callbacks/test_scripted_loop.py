@@ -145,11 +145,11 @@ def test_replaying_the_record_gives_the_same_summary(tmp_path):
     assert replay.summary() == summary
 
 
-@pytest.mark.parametrize(("seconds", "most_missing"), [(0.001, 1250), (0.1, 13), (2, 0)])
+@pytest.mark.parametrize(("seconds", "most_missing"), [(0.001, 1100), (0.1, 11), (2, 0)])
 def test_the_file_lacks_little_of_what_the_device_has_finished(seconds, most_missing, monkeypatch):
     device = AsyncDevice()
     clock = types.SimpleNamespace(monotonic=lambda: device.host, time=lambda: 0.0)
-    for module in ("steptally.callbacks.recorder", "steptally.record"):
+    for module in ("steptally.callbacks.recorder", "steptally.appender"):
         monkeypatch.setattr(f"{module}.time", clock)
     loop = Loop(epochs=1000, device=device, record=RecordWriter("run", "id"), log_every=10**6)
     for step in range(1, round(10 / seconds) // 3 + 3):

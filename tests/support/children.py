@@ -144,6 +144,8 @@ def stuck(parent, kind, place, batches, options):
         if (reached, script.batches) == (place, batches):
             parent.send("stuck")
             time.sleep(PATIENCE)
+        elif reached == place == "step":
+            time.sleep(0.1)  # the steps of the last 0.1 s before a hang may be lost
 
     _train(kind, at, **options)
 
