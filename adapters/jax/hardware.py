@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from steptally.adapters.jax import private
 from steptally.adapters.jax.models import Model
 from steptally.callbacks.device import processor
 from steptally.flops import dtype_name
@@ -78,7 +79,7 @@ class JaxHardware:
         matrices = [jax.device_put(ones, device) for device in self._devices]
 
         def multiply(repeats: int) -> None:
-            with jax.no_tracing(False), jax.set_mesh(None):
+            with jax.no_tracing(False), private.without_mesh():
                 for _ in range(repeats):
                     results = [product(matrix) for matrix in matrices]
             jax.block_until_ready(results)

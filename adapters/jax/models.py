@@ -125,7 +125,7 @@ def _add_trained(model: Model, name: str | None, holder: Any, optimizers: list[A
         _add_frozen(model, holder, name)
         for optimizer in optimizers:
             variables = sys.modules["flax.nnx"].state(holder, optimizer.wrt)
-            params = sys.modules["flax.nnx"].as_pure(variables)
+            params = private.without_variables(variables)
             step = optimizer.step.get_value()
             trained = _trained(model, name, optimizer.tx, params, step, variables)
             trained.optimizer, trained.module = weakref.ref(optimizer), weakref.ref(holder)

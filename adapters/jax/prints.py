@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from steptally.adapters.jax import trees
+from steptally.adapters.jax import private, trees
 from steptally.callbacks.stalls import ELEMENTS, STRIDE
 
 _MIXER = np.uint32(2654435761)
@@ -62,7 +62,7 @@ def take(
             forms[i] = _Form(shapes, dtypes, sampled[i], is_aligned)
     results = []
     for call in _calls(forms):
-        with jax.no_tracing(False), jax.set_mesh(None):
+        with jax.no_tracing(False), private.without_mesh():
             numbers = _numbers([rows[i] for i in call], tuple(forms[i] for i in call))
         with jax.transfer_guard_device_to_host("allow"):
             numbers.copy_to_host_async()

@@ -7,14 +7,15 @@ import functools
 import inspect
 import math
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import optax
-from jax._src import distributed, pjit
-from jax.extend.core import find_top_trace, jaxprs_in_params
+from jax._src import core, distributed, pjit
+from jax._src.mesh import empty_concrete_mesh
 from jax.interpreters import partial_eval
 
 from steptally.budget import ceil_div
@@ -62,7 +63,7 @@ def repetitions(equation: Any) -> tuple[Any, int] | None:
     name, params = equation.primitive.name, equation.params
     if name == "shard_map":
         mesh = params["mesh"]
-        return params["jaxpr"], math.prod(mesh.shape[axis] for axis in params["newly_manual_axes"])
+        return params["jaxpr"], math.prod(mesh.shape[axis] for axis in _newly_manual(params))
     if name == "custom_partitioning":
         return params["call"], 1
     if name in ("cond", "while") or (nested := nested_programs(equation)) is None:
@@ -70,8 +71,14 @@ def repetitions(equation: Any) -> tuple[Any, int] | None:
     return nested.programs[0], params["length"] if name == "scan" else 1
 
 
+def _newly_manual(params: dict[str, Any]) -> Any:
+    if "newly_manual_axes" in params:
+        return params["newly_manual_axes"]
+    return params["manual_axes"] - set(params["mesh"].manual_axes)  # before JAX 0.10
+
+
 def programs_in(equation: Any) -> list[Any]:
-    return list(jaxprs_in_params(equation.params))
+    return list(core.jaxprs_in_params(equation.params))
 
 
 def without_dead_code(closed: Any) -> Any:
@@ -150,6 +157,11 @@ def _forget_fast_paths() -> None:
     pjit._cpp_pjit_cache_explicit_attributes.clear()
 
 
+def without_mesh() -> Any:
+    """A context that sets the script's mesh aside. `set_mesh(None)` needs JAX 0.10."""
+    return jax.set_mesh(empty_concrete_mesh)
+
+
 def store_client() -> Any:
     """JAX's public ways to reach the other processes are all collectives."""
     return distributed.global_state.client
@@ -157,7 +169,7 @@ def store_client() -> Any:
 
 def is_tracing() -> bool:
     """Whether a call now would only be traced. The class of the plain trace is not exported."""
-    return type(find_top_trace(())).__name__ != "EvalTrace"
+    return type(core.find_top_trace(())).__name__ != "EvalTrace"
 
 
 def is_pmap(function: Any, depth: int = 3) -> bool:
@@ -172,9 +184,18 @@ def is_pmap(function: Any, depth: int = 3) -> bool:
 
 
 def made_by_replicate(array: Any) -> bool:
-    """`flax.jax_utils.replicate` gives its mesh an axis of this name, and no other mark."""
+    """`flax.jax_utils.replicate` gives its mesh an axis of such a name, and no other mark."""
     mesh = getattr(getattr(array, "sharding", None), "mesh", None)
-    return getattr(mesh, "axis_names", None) == ("_device_put_sharded",)
+    return getattr(mesh, "axis_names", None) in (
+        ("_device_put_sharded",),
+        ("_device_put_replicated",),
+    )
+
+
+def without_variables(state: Any) -> Any:
+    """An NNX state with each variable's bare value. Flax 0.12.7 renamed the function."""
+    nnx = sys.modules["flax.nnx"]
+    return (getattr(nnx, "as_pure", None) or nnx.pure)(state)
 
 
 def _closure(function: Any) -> dict[str, Any]:

@@ -72,5 +72,5 @@ def _two_rows(leaf: Any) -> list[Any] | None:
         else:
             return None
     corner = (*[0] * (leaf.ndim - 2), slice(_VALUES_TO_COMPARE)) if leaf.ndim > 1 else ()
-    with jax.set_mesh(None):  # a shard lies on one device, whatever mesh the script has set
+    with private.without_mesh():  # a shard lies on one device, whatever mesh the script has set
         return [np.asarray(array[(row, *corner)], np.float64) for array, row in sources]

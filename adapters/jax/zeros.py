@@ -115,7 +115,7 @@ def _constant(array: Any) -> Value:
     if np.size(array) == 1:
         value = float(np.asarray(array).item())
         return value if value == value else None  # NaN would never settle
-    return None if array.any() else 0.0
+    return None if np.any(array) else 0.0
 
 
 def _run(program: Any, arguments: Sequence[Value]) -> list[Value]:

@@ -1,3 +1,4 @@
+import inspect
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -221,6 +222,13 @@ def test_groups_with_different_rates_report_each():
     tx = optax.partition({"slow": optax.adam(1e-5), "fast": optax.sgd(SCHEDULE)}, labels)
     assert logged_rates(tx, "learning_rate/fast") == approx(RISING)
     assert set(logged_rates(tx, "learning_rate/slow").values()) == {1e-5}
+
+
+@pytest.mark.skipif(
+    "adam_learning_rate" not in inspect.signature(optax.contrib.muon).parameters,
+    reason="this optax gives Muon one rate",
+)
+def test_muon_reports_the_rate_of_its_adam_part():
     muon = optax.contrib.muon(0.02, adam_learning_rate=0.001)
     assert set(logged_rates(muon, "learning_rate/body-head/adam").values()) == {0.001}
 

@@ -93,8 +93,21 @@ LOOPS = {
 }
 
 
+@functools.cache
+def queues_donating_calls():
+    """On a CPU, an older JAX waits for such a call by itself."""
+    step = jax.jit(lambda value: work(work(value)), donate_argnums=0)
+    value = step(jnp.zeros(())).block_until_ready()
+    for _ in range(3):
+        value = step(value)
+    is_queued = not value.is_ready()
+    value.block_until_ready()
+    return is_queued
+
+
 @pytest.mark.parametrize("loop", LOOPS)
 def test_deferred_mode_gives_device_time_while_the_host_runs_ahead(loop):
+    can_run_ahead = loop in ("jit", "two programs") or queues_donating_calls()
     tally, run = LOOPS[loop](steps=10, log_every=1, loggers=Logged())
     with tally:
         for index, batch in enumerate(tally.batches(batches())):
@@ -102,7 +115,7 @@ def test_deferred_mode_gives_device_time_while_the_host_runs_ahead(loop):
             if index == 0:
                 counter.block_until_ready()
                 start = time.perf_counter()
-            if index == 9:
+            if index == 9 and can_run_ahead:
                 assert not counter.is_ready() and tally.summary()["steps"] < 6
         counter.block_until_ready()
         stopwatch = (time.perf_counter() - start) / 9
@@ -243,7 +256,7 @@ def on_first_device(x):
     [
         (np.float32(1), np.float16(1), "scale changed dtype from float32 to float16"),
         (1.0, np.float32(1), "scale changed dtype from weak float32 to float32"),
-        (np.float32(1), on_first_device, "scale changed placement from uncommitted to cpu:0"),
+        (np.float32(1), on_first_device, "scale changed placement from uncommitted to .*0"),
         ({"a": 1.0}, {"b": 1.0}, "scale changed its structure"),
     ],
 )
