@@ -24,7 +24,8 @@ def wrap_shared(owner: Any, name: str, around: Around) -> Callable[[], None]:
     while getattr(original, "is_idle", bool)():
         original = original.inner
 
-    @functools.wraps(original)
+    # With an earlier wrapper's attributes, torch 2.10 would take this one for it, and drop it.
+    @functools.wraps(original, updated=())
     def routed(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs) if active else original(*args, **kwargs)
 

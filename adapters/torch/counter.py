@@ -69,6 +69,7 @@ class Counter(private.DispatchMode):
     def opaque(self) -> set[str]:
         return self.sum.opaque | (self._allocating - self._multiplying)
 
+    @private.never_compiled
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

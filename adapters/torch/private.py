@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch._subclasses import fake_tensor
@@ -58,6 +58,13 @@ def product_of(matrix: torch.Tensor) -> Callable[[], object]:
 #: The documented way to see each operator, though its module is private.
 DispatchMode = _python_dispatch.TorchDispatchMode
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def never_compiled(handler: T) -> T:
+    """For `__torch_dispatch__`, which torch 2.10 traces in the backward pass of a compiled step."""
+    if hasattr(DispatchMode, "_should_skip_dynamo"):  # then torch does this by itself
+        return handler
+    return cast(T, torch._disable_dynamo(cast(Any, handler)))
 
 
 def active_mode(kind: type[T]) -> T | None:
