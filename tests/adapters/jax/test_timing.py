@@ -98,11 +98,12 @@ def queues_donating_calls():
     """On a CPU, an older JAX waits for such a call by itself."""
     step = jax.jit(lambda value: work(work(value)), donate_argnums=0)
     value = step(jnp.zeros(())).block_until_ready()
-    for _ in range(3):
+    start = time.perf_counter()
+    for _ in range(8):
         value = step(value)
-    is_queued = not value.is_ready()
+    queuing = time.perf_counter() - start
     value.block_until_ready()
-    return is_queued
+    return queuing < (time.perf_counter() - start) / 2
 
 
 @pytest.mark.parametrize("loop", LOOPS)
