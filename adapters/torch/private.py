@@ -64,7 +64,7 @@ def never_compiled(handler: T) -> T:
     """For `__torch_dispatch__`, which torch 2.10 traces in the backward pass of a compiled step."""
     if hasattr(DispatchMode, "_should_skip_dynamo"):  # then torch does this by itself
         return handler
-    return cast(T, torch._disable_dynamo(cast(Any, handler)))
+    return cast(T, torch._compile._disable_dynamo(cast(Any, handler)))
 
 
 def active_mode(kind: type[T]) -> T | None:
