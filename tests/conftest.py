@@ -1,5 +1,6 @@
 import os
 import sys
+import threading
 import types
 
 import pytest
@@ -43,6 +44,16 @@ def fresh_accelerate():
     if (state := sys.modules.get("accelerate.state")) is not None:
         state.AcceleratorState._reset_state(reset_partial_state=True)
         state.GradientState._reset_state()
+
+
+@pytest.fixture(autouse=True)
+def no_timer_of_an_open_record():
+    """A test may leave a record open, and the next may look for threads that a run has left."""
+    yield
+    for thread in threading.enumerate():
+        if thread.name == "steptally record":
+            thread.cancel()
+            thread.join()
 
 
 @pytest.fixture

@@ -32,10 +32,10 @@ def our_warnings(caught):
 
 
 def test_training_runs_ahead_of_a_slow_logger_which_still_gets_everything(train):
-    slow, before = Gated(), set(threading.enumerate())
+    slow = Gated()
     train(slow, 20, 1, lambda index: index == 19 and slow.gate.set())
     assert list(slow.series("samples")) == list(range(20))
-    assert not [t for t in set(threading.enumerate()) - before if t.name.startswith("steptally")]
+    assert [t.name for t in threading.enumerate() if t.name.startswith("steptally")] == []
 
 
 def test_a_full_queue_drops_the_oldest_reports_and_counts_them(train, monkeypatch):
