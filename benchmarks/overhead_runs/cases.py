@@ -69,7 +69,10 @@ def busy_jax(quick: bool, device: str = "cpu") -> Iterator[Row]:
         "tally": partial(loop, "tallied"),
         "blocking": partial(loop, "bare", block=True),
     }
-    timed = interleave(variants, Schedule(10, 1, 2, 1) if quick else Schedule(50, 6, 15, 3))
+    if device == "cpu":
+        variants["shared"] = partial(loop, "bare", size="shared")
+        variants["shared tally"] = partial(loop, "tallied", size="shared")
+    timed = interleave(variants, Schedule(10, 1, 2, 1) if quick else Schedule(50, 6, 21, 3))
     bare, case = timed["bare"].rounds, "Device-bound JAX"
     yield Row(f"{case}, a bare step", Spread.of(bare).text(".2f", " ms", 1e3))
     yield Row(
@@ -77,6 +80,9 @@ def busy_jax(quick: bool, device: str = "cpu") -> Iterator[Row]:
     )
     yield Row(f"{case}, blocking every step", ratio(bare, timed["blocking"].rounds).text(".3f"))
     yield at_least(f"{case}, throughput with `Tally`", ratio(bare, timed["tally"].rounds), 0.98)
+    if device == "cpu":
+        shared = ratio(timed["shared"].rounds, timed["shared tally"].rounds)
+        yield Row(f"{case}, the same where host and device share their cores", shared.text(".3f"))
     job = partial(loop, "beside_a_stopwatch", 20 if quick else 2000)
     ours, known = alone(job)
     yield figures.within_a_hundredth(f"{case}, step time beside a stopwatch", ours, known)

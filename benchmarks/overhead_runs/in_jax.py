@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -23,12 +24,14 @@ class Size(NamedTuple):
     layers: int
     rows: int
     host_values: int = 0  #: that the loader sorts for each batch
+    apart: bool = False  #: whether a CPU device gets a core of its own
 
 
-#: The last two keep such a device busy for longer than the host takes to load a batch.
+#: All but the first keep such a device busy for longer than the host takes to load a batch.
 _SIZES = {
     "tiny": Size(32, 2, 8),
-    "cpu": Size(384, 4, 128, 300_000),
+    "cpu": Size(384, 4, 128, 150_000, apart=True),
+    "shared": Size(384, 4, 128, 150_000),
     "gpu": Size(4096, 8, 8192, 300_000),
 }
 #: By then the tally has counted FLOPs, and looked at the weights.
@@ -41,6 +44,15 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 def has_gpu() -> bool:
     return jax.default_backend() == "gpu"
+
+
+def _part_the_cores() -> None:
+    """As with an accelerator, the host's work then takes no cycles from the device."""
+    if sys.platform == "linux" and len(cores := sorted(os.sched_getaffinity(0))) > 1:
+        os.sched_setaffinity(0, cores[1:2])
+        square = jax.numpy.ones((300, 300))
+        (square @ square).block_until_ready()  # XLA starts its threads, which stay on that core
+        os.sched_setaffinity(0, cores[:1])
 
 
 @jax.jit
@@ -56,6 +68,8 @@ class _Run:
     def __init__(self, pace: Pace, name: str) -> None:
         jax.config.update("jax_platforms", "cuda" if name == "gpu" else "cpu")
         self._pace, self._size = pace, (size := _SIZES[name])
+        if size.apart:
+            _part_the_cores()
         layers: list[Any] = [x for _ in range(size.layers) for x in (nn.Dense(size.width), nn.tanh)]
         net = nn.Sequential(layers)
         self._batch = jax.random.normal(jax.random.key(0), (size.rows, size.width))
@@ -72,10 +86,10 @@ class _Run:
 
     def train(self, step: Any, batches: Any, block: bool = False) -> None:
         for batch in batches:
+            self._pace.step()  # here, so that a turn begins by giving the idle device work
             self.state, loss = step(self.state, batch)
             if block:
                 loss.block_until_ready()
-            self._pace.step()
 
 
 def bare(pace: Pace, size: str = "tiny", block: bool = False) -> None:
