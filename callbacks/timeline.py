@@ -99,6 +99,7 @@ class Timeline:
         # Where the device is, as far as has been read.
         self._read_mark = clock.mark()
         self._read_resting = resting
+        self._in_read = False
         self._step_start = self._unnamed = self._rest = 0.0
         self._phases: dict[str, float] = {}
         self._user_phases: dict[str, float] = {}
@@ -153,7 +154,9 @@ class Timeline:
 
     def read(self) -> None:
         """Turn the marks that the device has passed into times. Never blocks."""
-        elapsed, unread = self.clock.elapsed, self.unread
+        if self._in_read:  # half a lap has been added, so every later time would be wrong
+            raise RuntimeError("an interrupt cut into the reading of a step's times.")
+        elapsed, unread, self._in_read = self.clock.elapsed, self.unread, True
         while unread and (seconds := elapsed(self._read_mark, unread[0][0])) is not None:
             self._read_mark, phase, inside, ending = unread.popleft()
             if not (inside and self._charge(inside, seconds)):
@@ -167,6 +170,7 @@ class Timeline:
                 self._unnamed = 0.0
             if ending is not None:
                 self._end(ending)
+        self._in_read = False
 
     def _charge(self, inside: tuple[OpenSpan, ...], seconds: float) -> bool:
         """Add a lap to the spans around it, and say whether it was paused."""

@@ -1,6 +1,7 @@
 """The recorder and the pacer under a hand-written loop, as a JAX or torch adapter drives them."""
 
 import gc
+import itertools
 import math
 import tracemalloc
 import types
@@ -16,6 +17,7 @@ from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Part
 from steptally.record import KINDS, RecordWriter
 from support.devices import AsyncDevice
+from support.interrupts import interrupted_at
 from support.readers import Logged, record_rows
 from support.scripted import Loop
 
@@ -196,6 +198,26 @@ def test_closing_after_an_exception_does_not_wait_for_a_stuck_device(monkeypatch
     assert loop.device.waits == 0
     assert (summary["steps"], summary["samples"]) == (2, 16)
     assert not {"warmup_time", "loss", "eta"} & summary.keys()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_at_any_line_of_a_step_leaves_it_its_time_or_none(tmp_path):
+    for line in itertools.count():
+        loop = Loop(record=RecordWriter(tmp_path / str(line), "id"), sync="step")
+        loop.batch()
+        loop.batch()
+        interrupted = interrupted_at(line, loop.batch)
+        loop.device.synchronize()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", TallyWarning)
+            loop.recorder.close(completed=False)
+        assert all("an interrupt cut into" in str(each.message) for each in caught)
+        times = [row.get("time") for row in record_rows(tmp_path / str(line), "step")]
+        assert times in ([1, 1], [1, 1, None], [1, 1, 1])
+        assert record_rows(tmp_path / str(line), "end")[0]["completed"] is False
+        if not interrupted:
+            break
+    assert line > 100 and times == [1, 1, 1]
 
 
 def test_an_interrupt_while_waiting_for_the_device_keeps_the_step():

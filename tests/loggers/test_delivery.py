@@ -1,7 +1,6 @@
 """A logger can be slow, hang or raise, and training does not notice."""
 
 import itertools
-import sys
 import threading
 import time
 
@@ -11,6 +10,7 @@ from steptally import TallyWarning
 from steptally.loggers.base import Writer
 from steptally.loggers.delivery import Delivery
 from steptally.rows import Report
+from support.interrupts import interrupted_at
 from support.readers import Logged
 
 
@@ -93,26 +93,6 @@ def test_the_queue_is_flushed_after_an_exception(train):
     with pytest.raises(KeyError, match="the script's own"):
         train(slow, 10, 1, each_step)
     assert list(slow.series("samples")) == [0, 1, 2, 3, 4]
-
-
-def interrupted_at(line, function, *args):
-    """Raises KeyboardInterrupt before that many lines have run, in any frame. True if it did."""
-    lines = itertools.count()
-
-    def trace(frame, event, _):
-        if event == "line" and next(lines) == line:
-            raise KeyboardInterrupt
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        function(*args)
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(before)
-    return False
 
 
 def test_ctrl_c_at_any_line_of_sending_a_report_leaves_the_logger_working():

@@ -12,7 +12,7 @@ import pytest
 from flax import jax_utils
 
 from steptally import ConfigError, TallyWarning
-from steptally.adapters.jax import Tally
+from steptally.adapters.jax import Tally, clock
 from support import ROOT
 from support.flax_training import batches, make_state, sharded, train, train_step
 from support.readers import Logged, csv_scalars, record_rows
@@ -55,6 +55,27 @@ def test_the_scripts_exception_passes_and_what_was_measured_is_kept(error):
     assert caught.value is error
     assert logged.series("samples") == {1: 8, 3: 16, 4: 20}
     assert record_rows("run", "end")[0]["completed"] is False
+    assert [t.name for t in threading.enumerate() if t.name.startswith("steptally")] == []
+
+
+def test_ctrl_c_as_the_clock_notes_the_end_of_a_step_passes_through(monkeypatch):
+    share, error, state = clock._share, KeyboardInterrupt(), make_state()
+
+    def interrupted(*args):
+        monkeypatch.setattr(clock, "_share", share)
+        raise error
+
+    with pytest.raises(KeyboardInterrupt) as caught, Tally(state, steps=9, out="run") as tally:
+        step = tally.wrap(jax.jit(train_step))
+        for index, batch in enumerate(tally.batches(batches())):
+            state, loss = jax.block_until_ready(step(state, batch))
+            if index == 4:
+                queue = tally._loop.meter._clock
+                queue.wait(queue.mark())
+                monkeypatch.setattr(clock, "_share", interrupted)
+                queue.follow(loss)
+    assert caught.value is error
+    assert len(record_rows("run", "step")) >= 4
     assert [t.name for t in threading.enumerate() if t.name.startswith("steptally")] == []
 
 

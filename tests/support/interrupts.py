@@ -1,0 +1,24 @@
+"""Ctrl-C at a chosen line."""
+
+import itertools
+import sys
+
+
+def interrupted_at(line, function, *args):
+    """Raises KeyboardInterrupt before that many lines have run, in any frame. True if it did."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function(*args)
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    return False
