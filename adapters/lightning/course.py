@@ -223,9 +223,8 @@ class Course:
             return ends_epoch or (
                 pacer.position.batch + 1
             ) % pacer.shape.accumulate == 0, ends_epoch
-        return trainer.accumulate_grad_batches == 1 or not private.is_accumulating(
-            trainer
-        ), ends_epoch
+        ends_step = trainer.accumulate_grad_batches == 1 or not private.is_accumulating(trainer)
+        return ends_step, ends_epoch
 
     def position_after(self, size: BatchSize) -> Position:
         return self.pacer.after(size, *self._borders())

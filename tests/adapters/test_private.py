@@ -190,7 +190,7 @@ def test_the_internals_of_jax_and_flax_are_in_place():
     heard = []
     with CompileWatch() as watch:
         jax.jit(lambda: heard.append(jax_private.is_tracing()) or jnp.ones(2))()
-    assert heard == [True] and not jax_private.is_tracing() and watch.seconds > 0
+    assert heard == [True] and not jax_private.is_tracing() and watch.take() > 0
 
 
 def test_grains_internals_are_in_place():

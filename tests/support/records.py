@@ -24,9 +24,9 @@ def write(
         writer = RecordWriter(
             folder, f"id of {rank}", rank=rank, world_size=world_size, setup=setup
         )
-    for row in [Start(wall_time=began, **start), *rows, *[End(True)] * end]:
-        writer.write(row)
-    writer.close()
+        for row in [Start(wall_time=began, **start), *rows, *[End(True)] * end]:
+            writer.write(row)
+        writer.close()
     return writer.folder / f"rank{rank}-attempt{writer.attempt}.jsonl"
 
 

@@ -158,12 +158,12 @@ def test_a_moved_internal_of_lightning_does_not_stop_a_measured_run(moved, monke
     monkeypatch.delattr(f"steptally.adapters.lightning.private.{moved}")
     model, tally = Net(), Tally()
     with pytest.warns(TallyWarning, match="following the run") as caught:
-        trainer(tally, max_epochs=2).fit(model, loader(6))
+        trainer(tally, max_epochs=2, accumulate_grad_batches=3).fit(model, loader(6))
     assert sum(w.category is TallyWarning for w in caught) == 1
-    assert model.updates == 6
+    assert model.updates == 2
     assert tally.summary().keys() == {"notes"}
     with pytest.raises(AttributeError, match=moved):  # a budget must not lapse in silence
-        trainer(Tally(steps=2)).fit(Net(), loader(6))
+        trainer(Tally(steps=2), accumulate_grad_batches=3).fit(Net(), loader(6))
 
 
 def test_a_sampler_that_shuffles_to_find_its_length_sees_the_same_calls():
