@@ -136,7 +136,9 @@ class _Scale(Pace):
 
             self.drain()
             gc.collect()
-            self.readings.append(psutil.Process().memory_info().rss)
+            # Linux drops the pages of idle libraries, which would hide a leak.
+            memory = psutil.Process().memory_info()
+            self.readings.append(memory.rss - getattr(memory, "shared", 0))
 
 
 def _weigh(module: str, steps: int) -> list[int]:
@@ -148,7 +150,7 @@ def memory(quick: bool) -> Iterator[Row]:
     steps = 100 if quick else 1_000_000
     jobs = {name: partial(_weigh, module, steps) for name, module in ADAPTERS.items()}
     for name, (first, last) in together(jobs).items():
-        case = f"{name}, resident memory from step {steps // 10:,} to {steps:,}"
+        case = f"{name}, private memory from step {steps // 10:,} to {steps:,}"
         result = f"{(last - first) / 1e6:+.2f} MB, on {first / 1e6:.0f} MB"
         yield Row(case, result, "under a byte a step", last - first < _LEAST_LEAK)
 

@@ -200,7 +200,6 @@ def test_closing_after_an_exception_does_not_wait_for_a_stuck_device(monkeypatch
     assert not {"warmup_time", "loss", "eta"} & summary.keys()
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_any_line_of_a_step_leaves_it_its_time_or_none(tmp_path):
     for line in itertools.count():
         loop = Loop(record=RecordWriter(tmp_path / str(line), "id"), sync="step")

@@ -1,5 +1,6 @@
 """Ctrl-C at a chosen line."""
 
+import gc
 import itertools
 import sys
 
@@ -14,6 +15,7 @@ def interrupted_at(line, function, *args):
         return trace
 
     before = sys.gettrace()
+    gc.disable()  # an exception in a finalizer would be swallowed
     sys.settrace(trace)
     try:
         function(*args)
@@ -21,4 +23,5 @@ def interrupted_at(line, function, *args):
         return True
     finally:
         sys.settrace(before)
+        gc.enable()
     return False
