@@ -309,9 +309,13 @@ class Recorder:
             self._guard.call(TIMING, timeline.clock.wait, self._pending[-1].mark)
         self._guard.call(TIMING, timeline.read)
         while timeline.done:
-            if isinstance(done := timeline.done.popleft(), Reading):
-                self._finish(self._pending.popleft(), done)
+            if isinstance(done := timeline.done[0], Reading):
+                draft = self._pending[0]
+                # Ctrl-C could part two calls, and give each later step the time of the next.
+                del timeline.done[0], self._pending[0]
+                self._finish(draft, done)
             else:
+                del timeline.done[0]
                 self.ledger.add(done)
         if TIMING in self._guard.failed:
             self._timeline = None

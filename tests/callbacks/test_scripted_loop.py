@@ -17,7 +17,7 @@ from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Part
 from steptally.record import KINDS, RecordWriter
 from support.devices import AsyncDevice
-from support.interrupts import interrupted_at
+from support.interrupts import interrupted_after, interrupted_at
 from support.readers import Logged, record_rows
 from support.scripted import Loop
 
@@ -200,6 +200,13 @@ def test_closing_after_an_exception_does_not_wait_for_a_stuck_device(monkeypatch
     assert not {"warmup_time", "loss", "eta"} & summary.keys()
 
 
+def close_after_ctrl_c(loop):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", TallyWarning)
+        loop.recorder.close(completed=False)
+    assert all("an interrupt cut into" in str(each.message) for each in caught)
+
+
 def test_ctrl_c_at_any_line_of_a_step_leaves_it_its_time_or_none(tmp_path):
     for line in itertools.count():
         loop = Loop(record=RecordWriter(tmp_path / str(line), "id"), sync="step")
@@ -207,16 +214,29 @@ def test_ctrl_c_at_any_line_of_a_step_leaves_it_its_time_or_none(tmp_path):
         loop.batch()
         interrupted = interrupted_at(line, loop.batch)
         loop.device.synchronize()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", TallyWarning)
-            loop.recorder.close(completed=False)
-        assert all("an interrupt cut into" in str(each.message) for each in caught)
+        close_after_ctrl_c(loop)
         times = [row.get("time") for row in record_rows(tmp_path / str(line), "step")]
         assert times in ([1, 1], [1, 1, None], [1, 1, 1])
         assert record_rows(tmp_path / str(line), "end")[0]["completed"] is False
         if not interrupted:
             break
     assert line > 100 and times == [1, 1, 1]
+
+
+def test_ctrl_c_among_held_steps_gives_none_the_time_of_another(tmp_path):
+    for call in itertools.count():
+        loop = Loop(record=RecordWriter(tmp_path / str(call), "id"))
+        for seconds in (1, 2, 3, 4):
+            loop.batch(compute=seconds, loss=seconds)
+        loop.device.synchronize()
+        interrupted = interrupted_after(call, loop.recorder.collect)
+        close_after_ctrl_c(loop)
+        rows = record_rows(tmp_path / str(call), "step")
+        assert len(rows) >= 3
+        assert all(row["time"] == row["loss"] for row in rows if "time" in row)
+        if not interrupted:
+            break
+    assert call > 20 and [row["time"] for row in rows] == [1, 2, 3, 4]
 
 
 def test_an_interrupt_while_waiting_for_the_device_keeps_the_step():

@@ -1,4 +1,4 @@
-"""Ctrl-C at a chosen line."""
+"""Ctrl-C at a chosen point."""
 
 import gc
 import itertools
@@ -7,21 +7,30 @@ import sys
 
 def interrupted_at(line, function, *args):
     """Raises KeyboardInterrupt before that many lines have run, in any frame. True if it did."""
-    lines = itertools.count()
+    return _interrupted("line", line, sys.gettrace, sys.settrace, function, args)
 
-    def trace(frame, event, _):
-        if event == "line" and next(lines) == line:
+
+def interrupted_after(call, function, *args):
+    """The same as that call of a builtin returns, which is where Python looks for signals."""
+    return _interrupted("c_return", call, sys.getprofile, sys.setprofile, function, args)
+
+
+def _interrupted(kind, index, get_hook, set_hook, function, args):
+    seen = itertools.count()
+
+    def hook(frame, event, _):
+        if event == kind and next(seen) == index:
             raise KeyboardInterrupt
-        return trace
+        return hook
 
-    before = sys.gettrace()
+    before = get_hook()
     gc.disable()  # an exception in a finalizer would be swallowed
-    sys.settrace(trace)
+    set_hook(hook)
     try:
         function(*args)
     except KeyboardInterrupt:
         return True
     finally:
-        sys.settrace(before)
+        set_hook(before)
         gc.enable()
     return False
