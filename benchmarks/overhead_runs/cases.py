@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import importlib.util
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from typing import Any
 from overhead_runs import figures
 from overhead_runs.figures import Row, Spread, added, at_least, at_most, ratio
 from overhead_runs.pace import Pace
+from overhead_runs.scale import Scale, Weight
 from overhead_runs.turns import Schedule, alone, interleave, together
 
 ADAPTERS = {"Lightning": "in_lightning", "torch": "in_torch", "JAX": "in_jax"}
@@ -122,27 +122,8 @@ def known_step(quick: bool) -> Iterator[Row]:
         yield figures.within_a_hundredth(case, summary["step_time"], _KNOWN_SECONDS)
 
 
-class _Scale(Pace):
-    """Weighs the process after a tenth of the steps, and after all."""
-
-    def __init__(self, steps: int) -> None:
-        super().__init__(steps)
-        self.readings: list[int] = []
-
-    def step(self) -> None:
-        super().step()
-        if self.taken in (self.steps // 10, self.steps):
-            import psutil
-
-            self.drain()
-            gc.collect()
-            # Linux drops the pages of idle libraries, which would hide a leak.
-            memory = psutil.Process().memory_info()
-            self.readings.append(memory.rss - getattr(memory, "shared", 0))
-
-
-def _weigh(module: str, steps: int) -> list[int]:
-    run(module, "tallied", scale := _Scale(steps))
+def _weigh(module: str, steps: int) -> list[Weight]:
+    run(module, "tallied", scale := Scale(steps))
     return scale.readings
 
 
@@ -151,8 +132,13 @@ def memory(quick: bool) -> Iterator[Row]:
     jobs = {name: partial(_weigh, module, steps) for name, module in ADAPTERS.items()}
     for name, (first, last) in together(jobs).items():
         case = f"{name}, private memory from step {steps // 10:,} to {steps:,}"
-        result = f"{(last - first) / 1e6:+.2f} MB, on {first / 1e6:.0f} MB"
-        yield Row(case, result, "under a byte a step", last - first < _LEAST_LEAK)
+        grown = last.private - first.private
+        result = f"{grown / 1e6:+.2f} MB, on {first.private / 1e6:.0f} MB"
+        yield Row(case, result, "under a byte a step", grown < _LEAST_LEAK)
+        yield Row(f"{name}, Python's small blocks in use", f"{last.blocks - first.blocks:+,}")
+        if first.heap is not None and last.heap is not None:
+            used, free = ((b - a) / 1e6 for a, b in zip(first.heap, last.heap, strict=True))
+            yield Row(f"{name}, malloc's heap", f"{used:+.2f} MB in use, {free:+.2f} MB free")
 
 
 def importing(quick: bool) -> Iterator[Row]:
