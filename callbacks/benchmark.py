@@ -8,11 +8,12 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from steptally.callbacks.device import Hardware
 from steptally.flops import TERA
+from steptally.rows import DevicePeak
 
 _SIZES = (256, 512, 1024, 2048, 4096)
 _TRIALS = 3
@@ -59,11 +60,24 @@ def cached_peak(hardware: Hardware, dtype: str) -> float | None:
     return _measured.get(file)
 
 
+def forget(peaks: Iterable[DevicePeak]) -> None:
+    """Take these very figures out of the cache, so that the next run measures again."""
+    wrong = [(peak.device, peak.dtype, peak.tflops) for peak in peaks if peak.method == "measured"]
+    for file in _folder().glob("peak-*.json") if wrong else ():
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            entry = json.loads(file.read_bytes())
+            if (entry["device"], entry["dtype"], entry["tflops"]) in wrong:
+                file.unlink()
+
+
+def _folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "steptally")
+
+
 def _file(hardware: Hardware, dtype: str) -> Path:
     """One file for each figure, so that processes never overwrite each other's."""
     key = hashlib.sha256(repr((hardware.name, hardware.setup, dtype)).encode()).hexdigest()[:16]
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(cache, "steptally", f"peak-{key}.json")
+    return _folder() / f"peak-{key}.json"
 
 
 def _store(file: Path, tflops: float, hardware: Hardware, dtype: str) -> None:

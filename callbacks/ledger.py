@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from steptally.callbacks import benchmark
 from steptally.callbacks.findings.symptoms import Symptoms
 from steptally.callbacks.guard import Guard
 from steptally.callbacks.measurements import Utilization, measurements_for
@@ -17,6 +18,7 @@ from steptally.rows import Note, Report, Row, Span, Start, Step
 
 RECORD = "the run record"
 FINDINGS = "looking for findings"
+_PEAK_CACHE = "clearing the cached peak"
 _MOST_HELD = 64
 
 Logger = Callable[[Report], None]
@@ -103,11 +105,17 @@ class Ledger:
         report = Report(step.step, step.axis, self.metrics(whole_run=False))
         for name, measurement in self._measurements.items():
             self.guard.call(name, measurement.next_window)
-            if isinstance(measurement, Utilization) and (alarm := measurement.alarm()):
-                self.guard.warn(alarm)
+            if isinstance(measurement, Utilization):
+                self._check_mfu(measurement)
         if report.metrics:
             for name, logger in self._loggers.items():
                 self.guard.call(name, logger, report)
+
+    def _check_mfu(self, utilization: Utilization) -> None:
+        alarm = utilization.alarm()
+        if alarm is not None and alarm not in self.guard.notes:
+            self.guard.warn(alarm)
+            self.guard.call(_PEAK_CACHE, benchmark.forget, utilization.peaks.values())
 
     def flush(self) -> None:
         with self._lock:

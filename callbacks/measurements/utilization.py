@@ -15,7 +15,7 @@ class Utilization:
     """A rate is over the ordinary steps whose FLOPs are known, on both sides of the division."""
 
     def __init__(self) -> None:
-        self._peaks: dict[str, DevicePeak] = {}
+        self.peaks: dict[str, DevicePeak] = {}
         self._peak_tflops: dict[str, float] = {}
         self._modules = MeanParts()
         self._flops, self._tflops, self._mfu, self._hfu = Ratio(), Ratio(), Ratio(), Ratio()
@@ -24,7 +24,7 @@ class Utilization:
 
     def add(self, row: Row) -> None:
         if isinstance(row, DevicePeak):
-            self._peaks[row.dtype], self._peak_tflops[row.dtype] = row, row.tflops
+            self.peaks[row.dtype], self._peak_tflops[row.dtype] = row, row.tflops
 
     def add_steps(self, steps: Sequence[Step], ordinary: Sequence[Step]) -> None:
         counted = [step for step in steps if step.flops is not None]
@@ -83,7 +83,7 @@ class Utilization:
         counted = "FLOPs are counted from the step's own operators."
         given = "FLOPs are from flops_per_step=, which leaves hfu unknown."
         notes = [given if self._count_is_given else counted]
-        notes += dict.fromkeys(map(_origin, self._peaks.values()))
+        notes += dict.fromkeys(map(_origin, self.peaks.values()))
         if self._unknown_steps:
             steps = f"{self._unknown_steps:,} of {self._unknown_steps + self._flops.bottom:,.0f}"
             notes.append(f"FLOPs and mfu leave out {steps} steps, whose work was not counted.")
@@ -95,7 +95,7 @@ class Utilization:
         """The likely cause of an MFU that cannot be true."""
         if (self._mfu.value(True) or 0) <= 1:
             return None
-        methods = {peak.method for peak in self._peaks.values()}
+        methods = {peak.method for peak in self.peaks.values()}
         causes = []
         if self._count_is_given:
             causes.append("flops_per_step= is too high: it is for one step on one device")
@@ -103,8 +103,8 @@ class Utilization:
             causes.append("peak_tflops= is too low: it is in TFLOP/s, for the dtype in use")
         elif "measured" in methods:
             causes.append(
-                "the measured peak is too low, as when the device was busy: pass peak_tflops=, "
-                "or delete the cached figure in ~/.cache/steptally"
+                "the measured peak is too low, as when the device was busy: the next run measures "
+                "it again, or you can pass peak_tflops="
             )
         else:
             causes.append(

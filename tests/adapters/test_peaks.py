@@ -108,6 +108,21 @@ def test_a_cached_peak_that_may_not_hold_is_measured_again(fault, empty_cache, m
     assert record_rows("second", "peak")[0]["tflops"] < 30
 
 
+@pytest.mark.parametrize("run", [run_torch, run_jax])
+def test_a_cached_peak_that_a_run_exceeds_is_measured_again(run, empty_cache):
+    run("first")
+    (file,) = empty_cache.iterdir()
+    entry = json.loads(file.read_text())
+    file.write_text(json.dumps(entry | {"tflops": 1e-12}))
+    others = {empty_cache / "peak-sound.json", empty_cache / "peak-damaged.json"}
+    for other in others:
+        other.write_text(json.dumps(entry) if "sound" in other.name else "{")
+    with pytest.warns(TallyWarning, match="next run measures it again"):
+        assert run("second")["mfu"] > 1
+    assert set(empty_cache.iterdir()) == others
+    assert run("third")["mfu"] < 1
+
+
 def test_a_cache_that_cannot_be_written_costs_nothing(empty_cache):
     empty_cache.parent.write_text("a file, where a folder should be")
     assert "mfu" in run_torch("first") and "mfu" in run_torch("second")
