@@ -12,13 +12,13 @@ from typing import Any, Generic, TypeVar
 from steptally.adapters.meter import Meter
 from steptally.adapters.turns import Batches, Round
 from steptally.budget import Budget, several_budgets
-from steptally.callbacks.feed import END, Feed, one_pass
+from steptally.callbacks.aggregator import Aggregator
+from steptally.callbacks.budget.batch_iterator import END, BatchIterator, one_pass
+from steptally.callbacks.budget.loaders import length_of
+from steptally.callbacks.budget.loop_counter import LoopCounter
 from steptally.callbacks.guard import MEASURING, Guard
-from steptally.callbacks.ledger import Ledger
-from steptally.callbacks.loaders import length_of
-from steptally.callbacks.loop_pacers import LoopPacer
 from steptally.callbacks.options import Options
-from steptally.callbacks.peers import Peers
+from steptally.callbacks.rank_store import RankStore
 from steptally.callbacks.recorder import Recorder
 from steptally.errors import ConfigError
 from steptally.position import BatchSize
@@ -31,10 +31,10 @@ _MOST_PUT_BACKS = 2
 
 
 @dataclass(slots=True)
-class Turn:
+class ActiveBatch:
     """From handing out a batch until the loop comes back for the next."""
 
-    feed: Feed
+    feed: BatchIterator
     batch: Any
     size: BatchSize
     ends_pass: bool
@@ -45,18 +45,18 @@ class Turn:
 class Loop(Generic[M]):
     """A turn is one batch. A framework's subclass reads its loaders, and makes its meter."""
 
-    def __init__(self, options: Options, guard: Guard, pacer: LoopPacer) -> None:
+    def __init__(self, options: Options, guard: Guard, counter: LoopCounter) -> None:
         self._options = options
         self.guard = guard
-        self.pacer = pacer
+        self.step_counter = counter
         self.meter: M | None = None
-        self.ledger: Ledger | None = None  #: outlives the meter, which holds the model
+        self.aggregator: Aggregator | None = None  #: outlives the meter, which holds the model
         self.closed = False
-        self.turn: Turn | None = None
+        self.turn: ActiveBatch | None = None
         self._measuring = guard.may_measure()
         self._told: Start | None = None
-        self._feed: Feed | None = None
-        self._peers: Peers | None = None
+        self._feed: BatchIterator | None = None
+        self._rank_store: RankStore | None = None
         self._process, self._thread = os.getpid(), threading.current_thread()
         self._starting = threading.RLock()
         self._has_counted = False
@@ -66,25 +66,25 @@ class Loop(Generic[M]):
     def _make_meter(self) -> M:
         raise NotImplementedError
 
-    def _open_feed(self, data: Any) -> Feed:
+    def _open_feed(self, data: Any) -> BatchIterator:
         """A feed that has been started."""
         raise NotImplementedError
 
     def _size_of(self, batch: Any) -> BatchSize:
         raise NotImplementedError
 
-    def _was_trained_on(self, turn: Turn) -> bool:
+    def _was_trained_on(self, turn: ActiveBatch) -> bool:
         """For a turn that the loop has left."""
         raise NotImplementedError
 
-    def _begin_turn(self, turn: Turn) -> None:
+    def _begin_turn(self, turn: ActiveBatch) -> None:
         """The batch is about to be handed out."""
 
-    def _end_turn(self, turn: Turn, counted: bool) -> None:
+    def _end_turn(self, turn: ActiveBatch, counted: bool) -> None:
         """The loop is done with the batch."""
 
     def _end_step(self) -> None:
-        """The pacer has counted a step."""
+        """The step counter has counted a step."""
 
     def _is_evaluating(self, data: Any) -> bool:
         """Whether a pass over this data is no part of the run."""
@@ -102,13 +102,13 @@ class Loop(Generic[M]):
         """Make sure that measuring has begun. A phase may need that before the data is known."""
         if self._has_counted or self.closed or not self._measuring or os.getpid() != self._process:
             return
-        at, replicas = self.pacer.position, self.pacer.replicas
+        at, replicas = self.step_counter.position, self.step_counter.replicas
         start = Start(at.steps, at.samples, at.tokens, replicas, pauses_recur=True)
         with self._starting:
             told, self._told = self._told, start
             if told is None:
                 self.meter = self.guard.call(MEASURING, self._make_meter)
-                self.ledger = self.meter.ledger if self.meter else None
+                self.aggregator = self.meter.aggregator if self.meter else None
                 self.measure(lambda meter: meter.start(start, self._thread))
             elif start != told:
                 self.measure(lambda meter: meter.recorder.restart(start))
@@ -129,11 +129,12 @@ class Loop(Generic[M]):
         feed = self._feed
         self._leave_turn()
         self.adopt_thread()
-        if feed is None or feed.data is not data or self.pacer.budget is None:
+        if feed is None or feed.data is not data or self.step_counter.budget is None:
             self._feed = feed = self._open_feed(data)
-        elif self.pacer.spent:
+        elif self.step_counter.spent:
             self.guard.warn(
-                f"{self.pacer.budget} is spent, so this call of tally.batches gives nothing. One "
+                f"{self.step_counter.budget} is spent, so this call of tally.batches gives "
+                "nothing. One "
                 "call covers the whole budget; for a loop over epochs, use tally.rounds with "
                 "epochs_per_round=1."
             )
@@ -141,48 +142,48 @@ class Loop(Generic[M]):
 
     def rounds(self, data: Any, budget: Budget) -> Iterator[Round]:
         self._check_open()
-        if self.pacer.budget is not None:
-            raise several_budgets(self.pacer.budget, budget)
+        if self.step_counter.budget is not None:
+            raise several_budgets(self.step_counter.budget, budget)
         if self._feed is not None:
             raise ConfigError(
                 f"{budget} counts from the start of a run, and this Tally has already handed out "
                 "batches. Make a new Tally for the rounds."
             )
         self.adopt_thread()
-        self.pacer.budget = budget
+        self.step_counter.budget = budget
         try:
             self._feed = feed = self._open_feed(data)
         except BaseException:
-            self.pacer.budget = None
+            self.step_counter.budget = None
             raise
-        numbers = range(self.pacer.rounds_done() + 1, (budget.rounds or 0) + 1)
+        numbers = range(self.step_counter.rounds_done() + 1, (budget.rounds or 0) + 1)
         return (self._round(feed, number) for number in numbers)
 
-    def _round(self, feed: Feed, number: int) -> Round:
+    def _round(self, feed: BatchIterator, number: int) -> Round:
         self._leave_turn()
         return Round(number, lambda: self._batches(feed, number))
 
-    def _batches(self, feed: Feed, round_: int | None) -> Batches:
-        pacer, turns, length = self.pacer, self._turns(feed, round_), None
-        if pacer.budget is None:
+    def _batches(self, feed: BatchIterator, round_: int | None) -> Batches:
+        counter, turns, length = self.step_counter, self._turns(feed, round_), None
+        if counter.budget is None:
             return Batches(turns, lambda: length_of(feed.data))
-        if pacer.finish is not None and not pacer.counting_samples:
-            end = pacer.batches_in(pacer.round_end(round_) if round_ else pacer.finish.step)
-            length = None if end is None else max(end - pacer.batches, 0)
+        if counter.finish is not None and not counter.counting_samples:
+            end = counter.batches_in(counter.round_end(round_) if round_ else counter.finish.step)
+            length = None if end is None else max(end - counter.batches, 0)
         return Batches(turns, lambda: length)
 
     def _is_over(self, round_: int | None) -> bool:
         """Asked anew each time, since the first step may show that the plan was off."""
-        pacer = self.pacer
+        counter = self.step_counter
         return self.closed or (
-            round_ is not None and pacer.position.steps >= pacer.round_end(round_)
+            round_ is not None and counter.position.steps >= counter.round_end(round_)
         )
 
     def _check_open(self) -> None:
         if self.closed:
             raise ConfigError("This Tally's run has ended. Make a new Tally for another run.")
 
-    def _turns(self, feed: Feed, round_: int | None) -> Iterator[Any]:
+    def _turns(self, feed: BatchIterator, round_: int | None) -> Iterator[Any]:
         self._leave_turn()
         self._latest_pass = this_pass = object()
         self.start()
@@ -207,7 +208,7 @@ class Loop(Generic[M]):
         finally:
             if self._latest_pass is this_pass:
                 self.measure(lambda meter: meter.rest())
-        if self.pacer.spent:  # nothing is left to queue, so a summary may as well be whole
+        if self.step_counter.spent:  # nothing is left to queue, so a summary may as well be whole
             self.measure(lambda meter: meter.recorder.collect(wait=True))
 
     def _refuse_second_loop(self) -> None:
@@ -216,11 +217,11 @@ class Loop(Generic[M]):
             "loaders first, as in tally.batches(lambda: zip(a, b))."
         )
         self._leave_turn()
-        if self.pacer.budget is not None:
+        if self.step_counter.budget is not None:
             raise fault
         self.guard.fail(MEASURING, fault)
 
-    def _draw(self, feed: Feed) -> Turn | None:
+    def _draw(self, feed: BatchIterator) -> ActiveBatch | None:
         if not self._in_own_thread:
             fault = RuntimeError("another thread reads tally.batches; prefetch inside it")
             self.guard.fail(MEASURING, fault)
@@ -233,8 +234,8 @@ class Loop(Generic[M]):
         if batch is END:
             return None
         size = self._size_of(batch)
-        self.pacer.expect(size)
-        return Turn(feed, batch, size, ends_pass, self.pacer.ends_step(ends_pass))
+        self.step_counter.expect(size)
+        return ActiveBatch(feed, batch, size, ends_pass, self.step_counter.ends_step(ends_pass))
 
     def _leave_turn(self) -> None:
         """The loop was left, before or after it trained on its batch."""
@@ -242,7 +243,7 @@ class Loop(Generic[M]):
             return
         if counted := self._was_trained_on(turn):
             self._put_backs = 0
-        elif self.pacer.budget is not None:
+        elif self.step_counter.budget is not None:
             self._put_backs += 1
             if counted := self._put_backs > _MOST_PUT_BACKS:
                 self._give_up_putting_back()
@@ -259,20 +260,20 @@ class Loop(Generic[M]):
         )
         self.guard.fail(MEASURING, fault)
 
-    def _finish_turn(self, turn: Turn, counted: bool) -> None:
+    def _finish_turn(self, turn: ActiveBatch, counted: bool) -> None:
         self.turn = None
         self._end_turn(turn, counted)
         if counted:
             self._count(turn.size, turn.ends_pass)
 
     def _count(self, size: BatchSize, ends_pass: bool = False) -> None:
-        ends_step, self._has_counted = self.pacer.count(size, ends_pass), True
+        ends_step, self._has_counted = self.step_counter.count(size, ends_pass), True
         if ends_step:
             self._end_step()
         if (meter := self.meter) is not None:
             self.guard.call(MEASURING, meter.end_batch, size)
             if ends_step:
-                self.guard.call(MEASURING, meter.end_step, self.pacer.standing())
+                self.guard.call(MEASURING, meter.end_step, self.step_counter.standing())
 
     def recorder(self) -> Recorder | None:
         """For a phase or a timer, which may be the first thing to be measured."""
@@ -301,23 +302,23 @@ class Loop(Generic[M]):
             return
         self._put_backs = 0
         self._leave_turn()
-        pacer = self.pacer
+        counter = self.step_counter
         if completed and self._told is None:
             self.start()
         self.closed, self._feed = True, None
-        if completed and self._peers is not None:
-            self._peers.conclude()
-        if completed and pacer.budget is not None and not pacer.spent:
-            self.guard.note(f"the loop ended before it reached {pacer.budget}.")
+        if completed and self._rank_store is not None:
+            self._rank_store.conclude()
+        if completed and counter.budget is not None and not counter.spent:
+            self.guard.note(f"the loop ended before it reached {counter.budget}.")
         elif (
             completed
-            and pacer.replicas > 1
+            and counter.replicas > 1
             and self._has_counted
-            and (missed := pacer.missed_samples())
+            and (missed := counter.missed_samples())
         ):
             self.guard.warn(missed)
         if self.meter is not None:
             self.guard.call("closing the run", self.meter.close, completed)
             if completed:
-                self.measure(lambda meter: meter.outputs.print_summary(meter.ledger))
+                self.measure(lambda meter: meter.outputs.print_summary(meter.aggregator))
         self.meter = None

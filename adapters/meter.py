@@ -9,13 +9,13 @@ from typing import Any
 
 from steptally import names
 from steptally.adapters.outputs import JobOutputs, Setup
-from steptally.callbacks.device import Clock, Probe
+from steptally.callbacks.aggregator import Aggregator
+from steptally.callbacks.backend import Clock, Probe
+from steptally.callbacks.budget.step_counter import StepProgress
 from steptally.callbacks.guard import Guard
-from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Options, Part
-from steptally.callbacks.pacer import Standing
-from steptally.callbacks.profiling import Profiler
 from steptally.callbacks.recorder import Recorder
+from steptally.callbacks.timing.profiling import Profiler
 from steptally.capture import Capture
 from steptally.position import BatchSize
 from steptally.rows import Start
@@ -45,9 +45,9 @@ class Meter:
         self._guard = guard
         self.outputs = outputs
         record = outputs.open_record(setup)
-        self.ledger = Ledger(parts, guard, record, outputs.open_loggers(frameworks))
+        self.aggregator = Aggregator(parts, guard, record, outputs.open_loggers(frameworks))
         self.recorder = Recorder(
-            self.ledger,
+            self.aggregator,
             clock,
             probe,
             sync=options.sync,
@@ -79,7 +79,7 @@ class Meter:
     def end_batch(self, size: BatchSize) -> None:
         raise NotImplementedError
 
-    def end_step(self, standing: Standing) -> None:
+    def end_step(self, standing: StepProgress) -> None:
         raise NotImplementedError
 
     def rest(self) -> None:

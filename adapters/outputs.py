@@ -10,16 +10,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from steptally.callbacks.aggregator import FINDINGS, RECORD, Aggregator, Logger
 from steptally.callbacks.findings.finding import Finding
 from steptally.callbacks.findings.ranks import Lag, findings
 from steptally.callbacks.findings.text import findings_text
 from steptally.callbacks.guard import PRINTING, Guard
-from steptally.callbacks.ledger import FINDINGS, RECORD, Ledger, Logger
 from steptally.callbacks.options import Options
-from steptally.callbacks.peers import Peers
-from steptally.callbacks.profiling import Profiler, Window
+from steptally.callbacks.rank_store import RankStore
 from steptally.callbacks.recorder import Recorder
 from steptally.callbacks.tables import parameter_table, summary_table
+from steptally.callbacks.timing.profiling import Profiler, ProfileWindow
 from steptally.capture import Capture
 from steptally.counts import ParamCount
 from steptally.loggers.choice import CONSOLE, distinct, label, open_writer
@@ -99,7 +99,7 @@ class Outputs:
 
     def open_window(
         self, recorder: Recorder, steps: int, make_profiler: Callable[[Capture, int], Profiler]
-    ) -> Window | None:
+    ) -> ProfileWindow | None:
         """The steps to profile, if any. `steps` were done before this process began."""
         capture = self._guard.call("reading the steps to profile", Capture.from_environment)
         if capture is not None:
@@ -109,7 +109,7 @@ class Outputs:
             capture = Capture(*window, "framework", str(self._folder() / "profile"))
         else:
             return None
-        return Window(capture, self._rank, make_profiler, self._guard, recorder.pause)
+        return ProfileWindow(capture, self._rank, make_profiler, self._guard, recorder.pause)
 
     def open_loggers(self, frameworks: Sequence[Any] = ()) -> dict[str, Logger]:
         """A function for each logger, under a name for warnings.
@@ -164,17 +164,17 @@ class Outputs:
         if self._options.verbose and self._rank == 0:
             self._say(parameter_table(count, title))
 
-    def print_summary(self, ledger: Ledger) -> None:
+    def print_summary(self, aggregator: Aggregator) -> None:
         if self._options.verbose and self._rank == 0:
-            self._guard.call(PRINTING, self._print_summary, ledger)
+            self._guard.call(PRINTING, self._print_summary, aggregator)
 
-    def _print_summary(self, ledger: Ledger) -> None:
-        write_lines(summary_table(ledger.summary(), self._record_folder))
-        if found := self._guard.call(FINDINGS, self._findings, ledger):
+    def _print_summary(self, aggregator: Aggregator) -> None:
+        write_lines(summary_table(aggregator.summary(), self._record_folder))
+        if found := self._guard.call(FINDINGS, self._findings, aggregator):
             write_lines(f"steptally: {several(len(found), 'finding')}\n{findings_text(found)}")
 
-    def _findings(self, ledger: Ledger) -> list[Finding]:
-        symptoms = ledger.symptoms()
+    def _findings(self, aggregator: Aggregator) -> list[Finding]:
+        symptoms = aggregator.symptoms()
         lag = self._guard.call("reading the other ranks' records", self._lag)
         return findings({} if symptoms is None else {self._rank: symptoms}, lag)
 
@@ -189,11 +189,13 @@ class Outputs:
 class JobOutputs(Outputs):
     """Under one run id for all the processes that take part."""
 
-    def __init__(self, options: Options, guard: Guard, peers: Peers, log_dir: str = "") -> None:
-        self._peers = peers
+    def __init__(
+        self, options: Options, guard: Guard, rank_store: RankStore, log_dir: str = ""
+    ) -> None:
+        self._rank_store = rank_store
         # With no record there is nothing to share. A checkpoint may bring another id.
-        self._fresh_run = new_run_id() if options.out is False else peers.run_id()
-        rank, size = peers.rank, peers.size
+        self._fresh_run = new_run_id() if options.out is False else rank_store.run_id()
+        rank, size = rank_store.rank, rank_store.size
         super().__init__(
             options, guard, self._fresh_run, log_dir=log_dir, rank=rank, world_size=size
         )
@@ -201,10 +203,10 @@ class JobOutputs(Outputs):
     def retire(self) -> None:
         """The run is over, and a rank that sat it out must not take its id for the next one."""
         if self._rank == 0:  # for any other, the store may have ended with rank 0
-            self._peers.retire(self._fresh_run)
+            self._rank_store.retire(self._fresh_run)
 
-    def check_rank(self, peers: Peers) -> None:
-        if (peers.rank, peers.size) != (self._rank, self._world_size):
+    def check_rank(self, rank_store: RankStore) -> None:
+        if (rank_store.rank, rank_store.size) != (self._rank, self._world_size):
             self._guard.warn(
                 "measuring began before the processes had joined, so each logs and records as "
                 "rank 0. Make the Tally after init_process_group."

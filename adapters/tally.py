@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 from steptally.adapters.loop import Loop
 from steptally.adapters.turns import Batches, Round
 from steptally.budget import Budget
+from steptally.callbacks.aggregator import Aggregator
 from steptally.callbacks.guard import MEASURING
-from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Part
 from steptally.callbacks.timers import Timer, Timers
 from steptally.counts import ParamCount
@@ -101,13 +101,13 @@ class LoopTally:
         """
         loop = self._loop
         loop.measure(lambda meter: meter.recorder.collect())
-        if loop.ledger is not None and MEASURING not in loop.guard.failed:
-            return loop.ledger.summary()
-        ledger = Ledger(Part.WEIGHTS, loop.guard)
-        ledger.add(Start(loop.pacer.position.steps))
+        if loop.aggregator is not None and MEASURING not in loop.guard.failed:
+            return loop.aggregator.summary()
+        aggregator = Aggregator(Part.WEIGHTS, loop.guard)
+        aggregator.add(Start(loop.step_counter.position.steps))
         if (count := self._count()) is not None:
-            ledger.add(count)
-        return ledger.summary()
+            aggregator.add(count)
+        return aggregator.summary()
 
     def _count(self) -> ParamCount | None:
         """For a summary without a meter."""

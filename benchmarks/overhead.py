@@ -15,7 +15,7 @@ import sys
 
 from overhead_runs import cases, gpu_cases
 from overhead_runs.figures import HEAD
-from steptally.callbacks.device import processor
+from steptally.callbacks.backend import processor
 
 ON_A_CPU = {
     "tiny": cases.tiny,

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, SupportsFloat
 
 from steptally import names
-from steptally.callbacks.device import Memory
-from steptally.callbacks.pacer import Standing
-from steptally.callbacks.stalls import Look
-from steptally.callbacks.timeline import Reading
+from steptally.callbacks.backend import Memory
+from steptally.callbacks.budget.step_counter import StepProgress
+from steptally.callbacks.params.stalled_weights import PendingSample
+from steptally.callbacks.tape import Reading
 from steptally.counts import ParamCount
 from steptally.flops import Flops
 from steptally.rows import Step
@@ -31,10 +31,10 @@ class _Times(NamedTuple):
     rest: float | None = None
 
 
-class Draft:
+class PendingStep:
     """The defaults are on the class, so that a step pays only for what it sets."""
 
-    standing: Standing
+    standing: StepProgress
     axis: int
     validations_left: int | None
     flops: Flops | None
@@ -46,7 +46,7 @@ class Draft:
     norms: Sequence[SupportsFloat] | None = None
     peak_memory: int | None = None
     memory = Memory(None)
-    looks: tuple[Look, ...] = ()
+    looks: tuple[PendingSample, ...] = ()
     count: ParamCount | None = None
     mark: Any = None  #: the step's last
     beside: dict[str, float] | None = None  #: the phases that other threads ended in it

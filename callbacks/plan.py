@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from steptally import names
 from steptally.budget import Budget
 from steptally.callbacks import tables
-from steptally.callbacks.measurements.weights import weight_metrics
+from steptally.callbacks.params.measurement import weight_metrics
 from steptally.counts import ParamCount
 from steptally.extent import Extent
 from steptally.flops import Flops, seconds_at_peak

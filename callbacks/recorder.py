@@ -10,17 +10,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from steptally import names
-from steptally.callbacks.cadence import Cadence
-from steptally.callbacks.device import Clock, Probe
-from steptally.callbacks.draft import NO_SCALARS, Draft
+from steptally.callbacks.aggregator import Aggregator
+from steptally.callbacks.backend import Clock, Probe
+from steptally.callbacks.budget.step_counter import StepProgress
+from steptally.callbacks.draft import NO_SCALARS, PendingStep
 from steptally.callbacks.guard import COUNTING, PRINTING, TIMING
-from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Part, Sync
-from steptally.callbacks.pacer import Standing
-from steptally.callbacks.profiling import Window
-from steptally.callbacks.spans import Spans
-from steptally.callbacks.stalls import STALLS, Look, Stalls
-from steptally.callbacks.timeline import Reading, Timeline, host_time
+from steptally.callbacks.params.stalled_weights import STALLS, PendingSample, StalledWeights
+from steptally.callbacks.reading_schedule import ReadingSchedule
+from steptally.callbacks.tape import Reading, Timeline, host_time
+from steptally.callbacks.timing.profiling import ProfileWindow
+from steptally.callbacks.timing.spans import UserSpans
 from steptally.counts import ParamCount
 from steptally.flops import Flops
 from steptally.position import BatchSize, add_known
@@ -47,7 +47,7 @@ class Recorder:
 
     def __init__(
         self,
-        ledger: Ledger,
+        aggregator: Aggregator,
         clock: Clock | None,
         probe: Probe,
         *,
@@ -57,33 +57,37 @@ class Recorder:
         on_count: Callable[[ParamCount], None] | None = None,
         fence: Callable[[], None] | None = None,
     ) -> None:
-        self.ledger = ledger
-        self.spans = Spans(ledger, self.collect, fence)
-        self.window: Window | None = None  #: set before `start`, where steps are to be profiled
+        self.aggregator = aggregator
+        self.spans = UserSpans(aggregator, self.collect, fence)
+        self.window: ProfileWindow | None = (
+            None  #: set before `start`, where steps are to be profiled
+        )
         self.axis_from = 0  #: where the loggers' x-axis has the first step
-        self._guard = ledger.guard
+        self._guard = aggregator.guard
         self._clock = clock
         self._probe = probe
         self._wait = sync == "step"
         self._log_every = log_every
         self._phases = phases and clock is not None and not clock.blocking
         self._on_count = on_count
-        self._counting = Part.WEIGHTS in ledger.parts
-        self._training = Part.TRAINING in ledger.parts
+        self._counting = Part.WEIGHTS in aggregator.parts
+        self._training = Part.TRAINING in aggregator.parts
         #: None where the weights are not to be sampled.
-        self.stalls = Stalls() if self._counting and self._training and clock else None
+        self.stalls = StalledWeights() if self._counting and self._training and clock else None
         self._timeline: Timeline | None = None
-        self._draft = Draft()
-        self._pending: deque[Draft] = deque()
+        self._draft = PendingStep()
+        self._pending: deque[PendingStep] = deque()
         self._count: ParamCount | None = None
-        self._memory_cadence = Cadence()
+        self._memory_cadence = ReadingSchedule()
         self._first = True
         self._look_closely = True
         self._axis = -1
         self._start = Start()
         self._collecting = False
         self._collect_at = 0.0
-        self._awaited: Draft | None = None  #: the latest that someone waits for, until it is a row
+        self._awaited: PendingStep | None = (
+            None  #: the latest that someone waits for, until it is a row
+        )
 
     def start(
         self,
@@ -103,14 +107,14 @@ class Recorder:
             self._timeline = self._guard.call(
                 TIMING, Timeline, self._clock, origin, resting, thread.name
             )
-            if self._clock.blocking and Part.TIME in self.ledger.parts:
+            if self._clock.blocking and Part.TIME in self.aggregator.parts:
                 self._guard.note(
                     "time/<phase> is absent: this device is timed by waiting for it after each "
                     "step, which does not show when it finished a phase."
                 )
         self._set_start(start, axis)
         if count is not None:
-            self.ledger.add(count)
+            self.aggregator.add(count)
         self.spans.start(self._timeline, origin, resting, thread.ident)
         self._reach_first_step()
 
@@ -121,10 +125,10 @@ class Recorder:
 
     def _set_start(self, start: Start, axis: int | None) -> None:
         self._axis = (start.step if axis is None else axis) - 1
-        named = tuple(str(part.name).lower() for part in Part if part in self.ledger.parts)
-        parts = None if self.ledger.parts == Part.ALL else named
+        named = tuple(str(part.name).lower() for part in Part if part in self.aggregator.parts)
+        parts = None if self.aggregator.parts == Part.ALL else named
         self._start = start._replace(wall_time=self._start.wall_time, parts=parts)
-        self.ledger.add(self._start)
+        self.aggregator.add(self._start)
 
     def _reach_first_step(self) -> None:
         """A profile of the first steps leaves out the rest before them."""
@@ -220,9 +224,9 @@ class Recorder:
         """Something was compiled during this step."""
         self.flag(names.COMPILE)
         if compilation is not None:
-            self.ledger.add(compilation)
+            self.aggregator.add(compilation)
 
-    def sample(self, look: Look) -> None:
+    def sample(self, look: PendingSample) -> None:
         """A look at the weights has been queued, and can be read after this step."""
         self._draft.looks += (look,)
 
@@ -237,7 +241,7 @@ class Recorder:
 
     def end_step(
         self,
-        standing: Standing,
+        standing: StepProgress,
         axis: int | None = None,
         validations_left: int | None = 0,
         flops: Flops | None = None,
@@ -245,7 +249,7 @@ class Recorder:
         """The step's work has been queued. By default its place on the x-axis is its index."""
         if (window := self.window) is not None and window.is_open:
             self.flag(names.PROFILE)
-        draft, self._draft = self._draft, Draft()
+        draft, self._draft = self._draft, PendingStep()
         axis, every = standing.step - 1 if axis is None else axis, self._log_every
         draft.standing, draft.axis = standing, axis + self.axis_from
         draft.validations_left, draft.flops = validations_left, flops
@@ -265,7 +269,7 @@ class Recorder:
         if window is not None:
             window.reach(standing.step)
 
-    def _ask_probe(self, draft: Draft) -> None:
+    def _ask_probe(self, draft: PendingStep) -> None:
         call, probe, first = self._guard.call, self._probe, self._first
         thorough = draft.log or self._look_closely
         self._first = self._look_closely = False
@@ -316,26 +320,26 @@ class Recorder:
                 self._finish(draft, done)
             else:
                 del timeline.done[0]
-                self.ledger.add(done)
+                self.aggregator.add(done)
         if TIMING in self._guard.failed:
             self._timeline = None
 
-    def _finish(self, draft: Draft, reading: Reading | None) -> None:
+    def _finish(self, draft: PendingStep, reading: Reading | None) -> None:
         # With no reading, a copy from the device may still be under way.
         scalars = self._guard.call(_SCALARS, draft.scalars, reading is not None) or NO_SCALARS
         if draft.count is not None:
-            self.ledger.add(draft.count)
+            self.aggregator.add(draft.count)
         step = draft.row(reading, self._phases, scalars)
-        self.ledger.add(step)
+        self.aggregator.add(step)
         if reading is None:  # nothing shows when a look has arrived
             self.stalls = None
         elif self.stalls is not None:
             for stall in self._guard.call(STALLS, self.stalls.add, step, draft.looks) or ():
-                self.ledger.add(stall)
+                self.aggregator.add(stall)
         if draft is self._awaited:
             self._awaited = None
         if draft.log:
-            self.ledger.log()
+            self.aggregator.log()
 
     def close(self, completed: bool = True) -> None:
         """Finish every step, log what is left, and close the record."""
@@ -353,13 +357,13 @@ class Recorder:
         if completed and self._counting and call(COUNTING, self._probe.changed, True):
             count = self._recount(started=True)
             if count is not None:
-                self.ledger.add(count)
+                self.aggregator.add(count)
         if self.stalls is not None:
             looks = () if end is None else self._draft.looks
             for stall in call(STALLS, self.stalls.close, looks) or ():
-                self.ledger.add(stall)
-        self.ledger.add(End(completed, end, memory))
-        self.ledger.close()
+                self.aggregator.add(stall)
+        self.aggregator.add(End(completed, end, memory))
+        self.aggregator.close()
 
     def _run_out(self, wait: bool) -> float | None:
         """Read the last marks, and give the time at which the run ends."""

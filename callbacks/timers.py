@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from steptally.callbacks.recorder import Recorder
-from steptally.callbacks.spans import Spans
-from steptally.callbacks.timeline import Interval, Moment, host_time
+from steptally.callbacks.tape import Interval, Moment, host_time
+from steptally.callbacks.timing.spans import UserSpans
 from steptally.errors import warn
 
 
@@ -53,7 +53,7 @@ class Timer:
         self._started: Moment | None = None
         self._since: Moment | None = None  #: the start, or a reading after it
         #: Intervals that are not in the total yet, each with whoever will time it.
-        self._waiting: deque[tuple[Interval, Spans | None]] = deque()
+        self._waiting: deque[tuple[Interval, UserSpans | None]] = deque()
         self._locks: dict[int, threading.RLock] = {}
 
     def start(self) -> None:
@@ -97,7 +97,7 @@ class Timer:
         process = os.getpid()
         return self._locks.get(process) or self._locks.setdefault(process, threading.RLock())
 
-    def _stamp(self, moment: Moment, interval: Interval | None = None) -> Spans | None:
+    def _stamp(self, moment: Moment, interval: Interval | None = None) -> UserSpans | None:
         recorder = self._timers.recorder()
         on_device = recorder is not None and recorder.spans.stamp(moment, interval)
         return recorder.spans if recorder is not None and on_device else None
@@ -121,7 +121,7 @@ class Timer:
         if not self._warned:
             self._warned = True
             recorder = self._timers.recorder()
-            say = warn if recorder is None else recorder.ledger.guard.warn
+            say = warn if recorder is None else recorder.aggregator.guard.warn
             say(f"the timer {self.name!r} {how}. Such calls are ignored: pair start() with stop().")
 
     def __getstate__(self) -> tuple[str, Timers, float, bool]:

@@ -34,7 +34,7 @@ def scratch_cache(tmp_path_factory):
 def cached_peak(request, monkeypatch):
     """As on a machine that has been measured, whichever test comes first and however busy it is."""
     if "empty_cache" not in request.fixturenames:
-        monkeypatch.setattr("steptally.callbacks.benchmark.cached_peak", lambda *_: 100.0)
+        monkeypatch.setattr("steptally.callbacks.flops.measured_peak.cached_peak", lambda *_: 100.0)
 
 
 @pytest.fixture(autouse=True)
@@ -73,5 +73,7 @@ def no_unexpected_warning(recwarn):
 def virtual_time(monkeypatch):
     """The CPU's clock moves only when the test says so, which makes every time exact."""
     time = VirtualTime()
-    monkeypatch.setattr("steptally.callbacks.device.time", types.SimpleNamespace(perf_counter=time))
+    monkeypatch.setattr(
+        "steptally.callbacks.backend.time", types.SimpleNamespace(perf_counter=time)
+    )
     return time

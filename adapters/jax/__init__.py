@@ -3,7 +3,7 @@
 from steptally.adapters.extras import needs
 
 with needs("jax", "jax", "optax"):
-    from steptally.adapters.jax.counting import count_params
+    from steptally.adapters.jax.params.count import count_params
     from steptally.adapters.jax.tally import Tally
 
 __all__ = ["Tally", "count_params"]

@@ -8,15 +8,15 @@ from typing import Any
 import jax
 
 from steptally.adapters.jax import private
-from steptally.adapters.jax.meter import JaxMeter
-from steptally.adapters.jax.sizes import Sizes
-from steptally.adapters.jax.steps import Traits
-from steptally.adapters.jax.store import peers
-from steptally.adapters.loop import Loop, Turn
-from steptally.callbacks.feed import Feed, Layout
+from steptally.adapters.jax.distributed.store import rank_store
+from steptally.adapters.jax.hooks import JaxMeter
+from steptally.adapters.jax.throughput.batch_sizes import BatchSizes
+from steptally.adapters.jax.wrapped_step import StepFunctionInfo
+from steptally.adapters.loop import ActiveBatch, Loop
+from steptally.callbacks.budget.batch_iterator import BatchIterator, LoaderInfo
+from steptally.callbacks.budget.loaders import batch_size_of, inside_bar
+from steptally.callbacks.budget.loop_counter import CarryingCounter
 from steptally.callbacks.guard import MEASURING, Guard
-from steptally.callbacks.loaders import batch_size_of, inside_bar
-from steptally.callbacks.loop_pacers import CarryingPacer
 from steptally.callbacks.options import Options
 from steptally.position import BatchSize
 
@@ -31,11 +31,11 @@ class JaxLoop(Loop[JaxMeter]):
         self,
         options: Options,
         guard: Guard,
-        pacer: CarryingPacer,
-        sizes: Sizes,
+        counter: CarryingCounter,
+        sizes: BatchSizes,
         make_meter: Callable[[], JaxMeter],
     ) -> None:
-        super().__init__(options, guard, pacer)
+        super().__init__(options, guard, counter)
         self._sizes = sizes
         self._meter_from = make_meter
         self._stray_calls = 0
@@ -44,13 +44,19 @@ class JaxLoop(Loop[JaxMeter]):
     def _make_meter(self) -> JaxMeter:
         return self._meter_from()
 
-    def _open_feed(self, data: Any) -> Feed:
+    def _open_feed(self, data: Any) -> BatchIterator:
         guard = self.guard
         self._sizes.expect(batch_size_of(loader := inside_bar(data)))
-        layout = guard.call("reading the loader", private.grain_layout, loader) or Layout()
-        self._peers = self._peers or peers(guard)
-        feed = Feed(
-            data, layout, self._options, self.pacer, guard, self._size_of, self._peers.agree
+        layout = guard.call("reading the loader", private.grain_layout, loader) or LoaderInfo()
+        self._rank_store = self._rank_store or rank_store(guard)
+        feed = BatchIterator(
+            data,
+            layout,
+            self._options,
+            self.step_counter,
+            guard,
+            self._size_of,
+            self._rank_store.agree,
         )
         feed.start()
         return feed
@@ -63,49 +69,49 @@ class JaxLoop(Loop[JaxMeter]):
     def _follow_shares(self) -> bool:
         """Take up the data-parallel size that the first batch has shown, if that is news."""
         shares = self._sizes.shares
-        if shares is None or shares == self.pacer.replicas or self._has_counted:
+        if shares is None or shares == self.step_counter.replicas or self._has_counted:
             return False
-        self.pacer.set_replicas(shares)
+        self.step_counter.set_replicas(shares)
         return True
 
-    def _was_trained_on(self, turn: Turn) -> bool:
+    def _was_trained_on(self, turn: ActiveBatch) -> bool:
         return turn.trained or not self._wraps
 
     def _is_tracing(self) -> bool:
         return private.is_tracing()
 
-    def add_step(self, traits: Traits) -> None:
+    def add_step(self, info: StepFunctionInfo) -> None:
         self._wraps = True
-        if traits.is_pmap and self._sizes.devices is None:
+        if info.is_pmap and self._sizes.devices is None:
             self._sizes.devices = jax.local_device_count()
 
     def call(
         self,
         function: Callable[..., Any],
-        traits: Traits,
+        info: StepFunctionInfo,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
         if not self._is_training():
             return function(*args, **kwargs)
         guard, turn = self.guard, self.turn
-        alone = self._feed is None and self.pacer.budget is None
+        alone = self._feed is None and self.step_counter.budget is None
         if alone:
-            guard.call(_SHARES, self._sizes.find_shares, traits, args, kwargs, None)
-            size = self._sizes.of_call(traits, args, kwargs)
+            guard.call(_SHARES, self._sizes.find_shares, info, args, kwargs, None)
+            size = self._sizes.of_call(info, args, kwargs)
             self._follow_shares()
             self.start()
             self.measure(lambda meter: meter.recorder.resume())
         elif turn is None:
             self._note_stray_call()
         elif not (turn.trained or (self._has_counted and self._sizes.is_settled)):
-            guard.call(_SHARES, self._check_size, turn, traits, args, kwargs)
+            guard.call(_SHARES, self._check_size, turn, info, args, kwargs)
             self.start()
         if (meter := self.meter) is None:
             outputs = function(*args, **kwargs)
         else:
-            in_step, step = turn is not None or alone, self.pacer.position.steps + 1
-            outputs = meter.call(function, traits, args, kwargs, step, in_step)
+            in_step, step = turn is not None or alone, self.step_counter.position.steps + 1
+            outputs = meter.call(function, info, args, kwargs, step, in_step)
         if turn is not None:
             turn.trained = True
         elif alone:
@@ -119,9 +125,11 @@ class JaxLoop(Loop[JaxMeter]):
             return False
         return not self.guard.call(MEASURING, private.is_tracing)
 
-    def _check_size(self, turn: Turn, traits: Traits, args: Any, kwargs: dict[str, Any]) -> None:
+    def _check_size(
+        self, turn: ActiveBatch, info: StepFunctionInfo, args: Any, kwargs: dict[str, Any]
+    ) -> None:
         mistaken = self._sizes.was_mistaken(args, kwargs)
-        self._sizes.find_shares(traits, args, kwargs, turn.batch)
+        self._sizes.find_shares(info, args, kwargs, turn.batch)
         if (self._follow_shares() or mistaken) and self._feed is not None:
             turn.size = self._sizes(turn.batch)
             self._feed.plan(turn.size.samples)
@@ -130,6 +138,7 @@ class JaxLoop(Loop[JaxMeter]):
         self._stray_calls += 1
         if self._stray_calls == 2 and self._feed is None:  # one call may be to compile the step
             self.guard.warn(
-                f"{self.pacer.budget} cannot end a loop that does not draw from tally.batches, "
+                f"{self.step_counter.budget} cannot end a loop that does not draw from "
+                "tally.batches, "
                 "and these calls are not counted. Write: for batch in tally.batches(loader)."
             )

@@ -14,7 +14,7 @@ import jax
 import optax
 
 from steptally.adapters.jax import private, trees
-from steptally.adapters.jax.replicas import leading_axis
+from steptally.adapters.jax.distributed.replicas import leading_axis
 from steptally.adapters.jax.trees import nnx_class
 from steptally.errors import ConfigError
 

@@ -19,8 +19,8 @@ from jax._src.mesh import empty_concrete_mesh
 from jax.interpreters import partial_eval
 
 from steptally.budget import ceil_div
-from steptally.callbacks.feed import Layout
-from steptally.callbacks.loaders import length_of
+from steptally.callbacks.budget.batch_iterator import LoaderInfo
+from steptally.callbacks.budget.loaders import length_of
 
 # JAX ----------------------------------------------------------------------------------------------
 
@@ -260,24 +260,24 @@ def is_optax_own(function: Any) -> bool:
 # Grain --------------------------------------------------------------------------------------------
 
 
-def grain_layout(data: Any) -> Layout:
+def grain_layout(data: Any) -> LoaderInfo:
     """Grain's loaders have no length, though most of them know it."""
     if not type(data).__module__.startswith("grain."):
-        return Layout()
+        return LoaderInfo()
     import grain
 
     if isinstance(data, grain.MapDataset):
-        return Layout(sliceable=True)
+        return LoaderInfo(sliceable=True)
     if type(data).__name__ == "PrefetchIterDataset":  # what `to_iter_dataset()` returns
-        return Layout(length_of(data.parents[0]))
+        return LoaderInfo(length_of(data.parents[0]))
     if not (
         isinstance(data, grain.DataLoader) and type(data._sampler) is grain.samplers.IndexSampler
     ):
-        return Layout()
+        return LoaderInfo()
     kinds = grain.transforms
     changing = [op for op in data._operations if not isinstance(op, kinds.Map | kinds.RandomMap)]
     if len(changing) != 1 or not isinstance(batching := changing[0], kinds.Batch):
-        return Layout()
+        return LoaderInfo()
     shards, records = data._shard_options, data._sampler._num_records
     # The same figure on every process, so that all of them stop on the same step.
     share, rest = divmod(records, shards.shard_count)
@@ -288,4 +288,4 @@ def grain_layout(data: Any) -> Layout:
     shares = [len(range(worker, share, workers)) for worker in range(workers)]
     size = batching.batch_size
     batches = sum(n // size if batching.drop_remainder else ceil_div(n, size) for n in shares)
-    return Layout(batches, declared=not one_epoch or (bool(rest) and not shards.drop_remainder))
+    return LoaderInfo(batches, declared=not one_epoch or (bool(rest) and not shards.drop_remainder))

@@ -10,16 +10,16 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from steptally.adapters.jax.counting import take_census
+from steptally.adapters.jax.budget.start import make_counter
+from steptally.adapters.jax.hooks import JaxMeter
 from steptally.adapters.jax.loop import JaxLoop
-from steptally.adapters.jax.meter import JaxMeter
 from steptally.adapters.jax.models import read_model
-from steptally.adapters.jax.optimizers import Anatomy
-from steptally.adapters.jax.progress import make_pacer
-from steptally.adapters.jax.rates import RATES, Rates
-from steptally.adapters.jax.results import Selector, check_selector
-from steptally.adapters.jax.sizes import Sizes
-from steptally.adapters.jax.steps import Traits, WrappedStep
+from steptally.adapters.jax.params.count import count_groups
+from steptally.adapters.jax.params.learning_rates import RATES, Rates
+from steptally.adapters.jax.params.optimizers import TransformInfo
+from steptally.adapters.jax.step_outputs import Selector, check_selector
+from steptally.adapters.jax.throughput.batch_sizes import BatchSizes
+from steptally.adapters.jax.wrapped_step import StepFunctionInfo, WrappedStep
 from steptally.adapters.options import read_options
 from steptally.adapters.tally import LoopTally
 from steptally.callbacks.guard import COUNTING, Guard
@@ -66,7 +66,7 @@ class Tally(LoopTally):
         peak_tflops: One device's peak in TFLOP/s, in place of the listed or measured one.
         gradient_norm: Also log the "grad_norm" that the step returns.
         profile: Such as (10, 13): trace the steps after the first 10, up to the 13th.
-        verbose: Print the parameter table and the closing summary.
+        verbose: Fingerprint the parameter table and the closing summary.
     """
 
     _loop: JaxLoop
@@ -100,28 +100,32 @@ class Tally(LoopTally):
         guard = Guard()
         model = read_model(state, optimizers, tx, frozen)
         part = "reading the optimizer's labels and rates"
-        anatomies = [guard.call(part, Anatomy, trained) for trained in model.trained]
-        for anatomy in filter(None, anatomies):
-            model.remember(anatomy.state)
-        pacer = make_pacer(model, anatomies, options, start_step, guard)
-        self._census = census = rates = None
+        tx_infos = [guard.call(part, TransformInfo, trained) for trained in model.trained]
+        for tx_info in filter(None, tx_infos):
+            model.remember(tx_info.state)
+        counter = make_counter(model, tx_infos, options, start_step, guard)
+        self._group_counts = group_counts = rates = None
         if measuring := guard.may_measure():
-            self._census = census = guard.call(COUNTING, take_census, model, anatomies)
-            rates = guard.call(RATES, Rates, model, anatomies, census, guard) if census else None
-            for warning in census.warnings if census else ():
+            self._group_counts = group_counts = guard.call(COUNTING, count_groups, model, tx_infos)
+            rates = (
+                guard.call(RATES, Rates, model, tx_infos, group_counts, guard)
+                if group_counts
+                else None
+            )
+            for warning in group_counts.warnings if group_counts else ():
                 (guard.warn if jax.process_index() == 0 else guard.note)(warning)
         # Every rank must plan from the same sizes, whether it measures or not.
-        sizes = Sizes(
+        sizes = BatchSizes(
             model, batch_size_fn, guard, bool(measuring or options.budget or dataset_size)
         )
         if replicas is not None:
             sizes.set_shares(replicas := whole_number("replicas", replicas))
-            pacer.set_replicas(replicas)
+            counter.set_replicas(replicas)
         make_meter = functools.partial(
-            JaxMeter, options, guard, model, anatomies, census, rates, replicas
+            JaxMeter, options, guard, model, tx_infos, group_counts, rates, replicas
         )
-        super().__init__(JaxLoop(options, guard, pacer, sizes, make_meter))
-        self._traits: weakref.WeakKeyDictionary[Any, Traits] = weakref.WeakKeyDictionary()
+        super().__init__(JaxLoop(options, guard, counter, sizes, make_meter))
+        self._traits: weakref.WeakKeyDictionary[Any, StepFunctionInfo] = weakref.WeakKeyDictionary()
 
     def wrap(self, step: F, loss: Selector | None = None) -> F:
         """The same step, timed on the device. It may be from `jax.jit`, `nnx.jit` or `pmap`.
@@ -137,12 +141,12 @@ class Tally(LoopTally):
         if isinstance(step, WrappedStep):
             step = step.__wrapped__
         # A script may wrap its step anew in each epoch, and it is not compiled again then.
-        traits = Traits(step)
+        info = StepFunctionInfo(step)
         with contextlib.suppress(TypeError):  # it has no weak references
-            traits = self._traits.setdefault(step, traits)
-        traits.selector, traits.results = loss, None
-        self._loop.add_step(traits)
-        return cast(F, WrappedStep(step, traits, self._loop.call))
+            info = self._traits.setdefault(step, info)
+        info.selector, info.results = loss, None
+        self._loop.add_step(info)
+        return cast(F, WrappedStep(step, info, self._loop.call))
 
     def _count(self) -> ParamCount | None:
-        return self._census.count if self._census else None
+        return self._group_counts.count if self._group_counts else None

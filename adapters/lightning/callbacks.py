@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from steptally.adapters.lightning import private
-from steptally.adapters.lightning.shell import Shell
+from steptally.adapters.lightning.callback_base import CallbackBase
 from steptally.adapters.options import read_options
 from steptally.budget import Budget, several_budgets
 from steptally.callbacks.options import BatchSizeFn, Options, Out, Part, Sync
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
 
-class Tally(Shell):
+class Tally(CallbackBase):
     """Counts parameters and FLOPs, times steps, and ends the run on its budget, if it has one.
 
     It logs all that `ParamCounter`, `StepTimer`, `ThroughputMeter` and `EpochBudget` do, and
@@ -42,7 +42,7 @@ class Tally(Shell):
         peak_tflops: One device's peak in TFLOP/s, in place of the listed or measured one.
         gradient_norm: Also log `tally/gradient_norm`, which costs a pass over the gradients.
         profile: Such as (10, 13): trace the steps after the first 10, up to the 13th.
-        verbose: Print the parameter table and the closing summary.
+        verbose: Fingerprint the parameter table and the closing summary.
     """
 
     def __init__(
@@ -68,7 +68,7 @@ class Tally(Shell):
         super().__init__(Part.ALL, read_options(locals()))
 
 
-class ParamCounter(Shell):
+class ParamCounter(CallbackBase):
     """Logs `tally/total_weights`, `tally/frozen_weights` and `tally/weights/<group>`.
 
     Unlike Lightning's ModelSummary, it counts from the optimizers. The options are `Tally`'s.
@@ -93,7 +93,7 @@ class ParamCounter(Shell):
         super().__init__(Part.WEIGHTS, options)
 
 
-class StepTimer(Shell):
+class StepTimer(CallbackBase):
     """Logs `tally/step_time`, `tally/time/<phase>`, `tally/goodput` and `tally/warmup_time`.
 
     The times are the device's, not those to queue its work. The options are `Tally`'s.
@@ -120,7 +120,7 @@ class StepTimer(Shell):
         super().__init__(Part.TIME, options)
 
 
-class ThroughputMeter(Shell):
+class ThroughputMeter(CallbackBase):
     """Logs `tally/samples` and `tally/tokens`, and each with `_per_second`.
 
     The sizes come from each real batch. The options are `Tally`'s.
@@ -149,7 +149,7 @@ class ThroughputMeter(Shell):
         super().__init__(Part.THROUGHPUT, options)
 
 
-class EpochBudget(Shell):
+class EpochBudget(CallbackBase):
     """Ends the run on its budget, with validation and a checkpoint.
 
     It logs `tally/epoch`, `tally/progress` and `tally/eta`. The other options are `Tally`'s.

@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING, Any
 from torch.optim import Optimizer
 
 from steptally.adapters.lightning import private
-from steptally.adapters.lightning.course import Course
-from steptally.adapters.lightning.data import LoaderBatches
+from steptally.adapters.lightning.budget.fit_budget import FitBudget
+from steptally.adapters.lightning.budget.ranks import rank_store_of
+from steptally.adapters.lightning.budget.training_data import LoaderBatches
 from steptally.adapters.lightning.meter import Meter, ValidationTrial
-from steptally.adapters.lightning.outputs import TrainerOutputs
-from steptally.adapters.lightning.ranks import peers_of
+from steptally.adapters.lightning.monitors import TrainerOutputs
 from steptally.adapters.patches import Patches
-from steptally.adapters.torch.compiles import StepCompiles
-from steptally.adapters.torch.graphs import watch_compiler
+from steptally.adapters.torch.flops.compiled_graphs import watch_compiler
 from steptally.adapters.torch.private import Describe
-from steptally.callbacks.batches import SIZES, size_from
+from steptally.adapters.torch.timing.compilations import StepCompiles
+from steptally.callbacks.aggregator import Aggregator
 from steptally.callbacks.guard import COMPILATIONS, FOLLOWING, MEASURING, Guard
-from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Options, Part
 from steptally.callbacks.recorder import Recorder
+from steptally.callbacks.throughput.batch_sizes import SIZES, size_from
 from steptally.position import BatchSize, SavedState
 from steptally.rows import Start
 
@@ -54,16 +54,16 @@ class Fit:
         self._patches = Patches()
         self._measuring = guard.may_measure()
         try:
-            peers = peers_of(trainer, guard)
-            self._outputs = TrainerOutputs(trainer, options, guard, peers)
-            self._course = Course(trainer, options, self._patches, guard, peers, in_charge)
+            rank_store = rank_store_of(trainer, guard)
+            self._outputs = TrainerOutputs(trainer, options, guard, rank_store)
+            self._course = FitBudget(trainer, options, self._patches, guard, rank_store, in_charge)
         except BaseException:
             self._patches.undo()
             raise
         self._compiles = StepCompiles()
         self._trial = ValidationTrial()
         self._meter: Meter | None = None
-        self._ledger: Ledger | None = None
+        self._aggregator: Aggregator | None = None
         self._read_size: Callable[[Any], BatchSize] | None = None
         self._size: BatchSize | None = None  #: of the batch that is being trained on
         self._fetched: int | None = None
@@ -88,7 +88,7 @@ class Fit:
 
     def state(self) -> dict[str, Any] | None:
         course = self._course
-        position = course.pacer.position if course.begun else course.saved
+        position = course.step_counter.position if course.begun else course.saved
         if self._size is not None and private.batch_is_processed(self._trainer):
             position = course.position_after(self._size)  # a callback ahead of ours is saving
         if position is None:
@@ -108,15 +108,15 @@ class Fit:
             self._guard.call(MEASURING, self._start_meter)
 
     def _start_meter(self) -> None:
-        pacer, trainer = self._course.pacer, self._trainer
-        at, validation_time = pacer.position, self._trial.validation_time(trainer)
+        step_counter, trainer = self._course.step_counter, self._trainer
+        at, validation_time = step_counter.position, self._trial.validation_time(trainer)
         meter = Meter(trainer, self._options, self._parts, self._guard, self._outputs)
-        self._meter, self._ledger = meter, meter.ledger
-        meter.start(Start(at.steps, at.samples, at.tokens, pacer.replicas, validation_time))
+        self._meter, self._aggregator = meter, meter.aggregator
+        meter.start(Start(at.steps, at.samples, at.tokens, step_counter.replicas, validation_time))
 
     def _choose_size_reader(self) -> None:
         wanted = self._measuring and Part.THROUGHPUT in self._parts
-        if not (wanted or self._course.pacer.counting_samples):
+        if not (wanted or self._course.step_counter.counting_samples):
             self._read_size = None
         elif self._options.batch_size_fn is not None:
             self._read_size = partial(size_from, self._options.batch_size_fn)
@@ -162,7 +162,7 @@ class Fit:
         if meter is not None:
             self._guard.call(MEASURING, meter.end_batch, size, outputs)
             if ends_step:
-                standing = course.pacer.standing()
+                standing = course.step_counter.standing()
                 left = self._guard.call("eta", course.validations_left, standing.steps_left)
                 if compilation := self._compiles.end_step(standing.step):
                     meter.recorder.compiled(compilation)
@@ -173,7 +173,7 @@ class Fit:
             fault = ValueError("training_step draws several batches, and only the last is shown")
             self._guard.fail(SIZES, fault)
         size = self._size_of(batch)
-        self._course.pacer.expect(size)
+        self._course.step_counter.expect(size)
         return size
 
     def _look_for_hidden_accumulation(self) -> None:
@@ -217,14 +217,17 @@ class Fit:
             self._patches.undo()
         if completed:
             self._guard.call("callback_metrics", self._outputs.release_places)
-        if completed and self._ledger and not self._guard.failed & {FOLLOWING, MEASURING}:
-            self._outputs.print_summary(self._ledger)
+        if completed and self._aggregator and not self._guard.failed & {FOLLOWING, MEASURING}:
+            self._outputs.print_summary(self._aggregator)
 
     def summary(self) -> dict[str, Any]:
         if self._meter is not None:
             self._guard.call(MEASURING, self._meter.recorder.collect)
         if FOLLOWING in self._guard.failed:
             return {"notes": list(self._guard.notes)}
-        if self._ledger is None or MEASURING in self._guard.failed:
-            return {"steps": self._course.pacer.position.steps, "notes": list(self._guard.notes)}
-        return self._ledger.summary()
+        if self._aggregator is None or MEASURING in self._guard.failed:
+            return {
+                "steps": self._course.step_counter.position.steps,
+                "notes": list(self._guard.notes),
+            }
+        return self._aggregator.summary()

@@ -10,9 +10,9 @@ import torch
 
 from steptally.adapters.lightning import private
 from steptally.adapters.patches import Patches
-from steptally.adapters.torch.flops import BatchFlops
-from steptally.adapters.torch.hardware import TorchHardware, weights_dtype
-from steptally.callbacks.flop_meter import FlopMeter
+from steptally.adapters.torch.flops.batch_flops import BatchFlops
+from steptally.adapters.torch.flops.hardware import TorchHardware, weights_dtype
+from steptally.callbacks.flops.step_flops import FlopMeter
 from steptally.callbacks.guard import FLOPS, FOLLOWING, MEASURING
 from steptally.callbacks.options import Options
 from steptally.callbacks.recorder import Recorder
@@ -35,7 +35,7 @@ class TrainerFlops:
     ) -> None:
         self._trainer = trainer
         self._recorder = recorder
-        self._guard = recorder.ledger.guard
+        self._guard = recorder.aggregator.guard
         self._meter = FlopMeter(
             options, recorder, lambda: TorchHardware(device, _usual_dtype(trainer))
         )

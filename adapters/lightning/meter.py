@@ -11,18 +11,18 @@ from torch.optim import Optimizer
 
 from steptally.adapters.lightning import private
 from steptally.adapters.lightning.flops import TrainerFlops
-from steptally.adapters.lightning.outputs import TrainerOutputs
-from steptally.adapters.lightning.phases import Phases, watch_pauses
+from steptally.adapters.lightning.hooks import Phases, watch_pauses
+from steptally.adapters.lightning.monitors import TrainerOutputs
 from steptally.adapters.patches import Patches
-from steptally.adapters.torch.clocks import clock_for
+from steptally.adapters.torch.backend import TorchProbe
 from steptally.adapters.torch.distributed import is_sharded
-from steptally.adapters.torch.probe import TorchProbe
-from steptally.adapters.torch.profilers import profiler_for
-from steptally.adapters.torch.stalls import WeightSampler
-from steptally.callbacks.device import Clock
+from steptally.adapters.torch.params.stalled_weights import WeightSampler
+from steptally.adapters.torch.timing.clocks import clock_for
+from steptally.adapters.torch.timing.profilers import profiler_for
+from steptally.callbacks.backend import Clock
+from steptally.callbacks.budget.step_counter import StepProgress
 from steptally.callbacks.guard import COUNTING, FLOPS, TIMING, Guard
 from steptally.callbacks.options import Options, Part
-from steptally.callbacks.pacer import Standing
 from steptally.callbacks.recorder import Recorder
 from steptally.position import BatchSize
 from steptally.rows import Start
@@ -89,9 +89,9 @@ class Meter:
         # Under manual optimization the loggers' x-axis counts batches, not steps.
         axis_per_step = 1 if self._automatic else options.accumulate or 1
         log_every = options.log_every and options.log_every * axis_per_step
-        self.ledger = outputs.open_ledger(parts, device)
+        self.aggregator = outputs.open_ledger(parts, device)
         self.recorder = Recorder(
-            self.ledger,
+            self.aggregator,
             clock,
             self._probe,
             sync=options.sync,
@@ -105,13 +105,13 @@ class Meter:
         trainer, recorder = self._trainer, self.recorder
         profiler = partial(profiler_for, self._device)
         recorder.window = self._outputs.open_window(recorder, start.step, profiler)
-        if Part.FLOPS in self.ledger.parts:
+        if Part.FLOPS in self.aggregator.parts:
             self._flops = self._guard.call(
                 FLOPS, TrainerFlops, trainer, self._device, self._options, self._patches, recorder
             )
         try:
             watch_pauses(trainer, self._patches, recorder)
-            if Part.TIME in self.ledger.parts:
+            if Part.TIME in self.aggregator.parts:
                 self._phases = Phases(trainer, self._patches, recorder)
         except Exception as error:
             self._guard.fail(TIMING, error)
@@ -149,7 +149,7 @@ class Meter:
         # Lightning has divided the loss by the accumulation, also in a short last step.
         self.recorder.batch(size, loss, self._trainer.accumulate_grad_batches)
 
-    def end_step(self, standing: Standing, validations_left: int | None) -> None:
+    def end_step(self, standing: StepProgress, validations_left: int | None) -> None:
         flops = self._flops.end_step() if self._flops else None
         axis = private.logger_axis(self._trainer)
         self.recorder.end_step(standing, axis, validations_left, flops)
@@ -163,7 +163,7 @@ class Meter:
         self._guard.call("callback_metrics", self._show, None)
 
     def _show(self, only: list[str] | None) -> None:
-        metrics = self.ledger.metrics(whole_run=False)
+        metrics = self.aggregator.metrics(whole_run=False)
         self._outputs.show({k: v for k, v in metrics.items() if only is None or k in only})
 
     def close(self, completed: bool) -> None:

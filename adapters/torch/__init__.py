@@ -3,8 +3,8 @@
 from steptally.adapters.extras import needs
 
 with needs("torch", "torch"):
-    from steptally.adapters.torch.counting import count_params
-    from steptally.adapters.torch.planning import plan
+    from steptally.adapters.torch.params.count import count_params
+    from steptally.adapters.torch.planning.plan import plan
     from steptally.adapters.torch.tally import Tally
 
 __all__ = ["Tally", "count_params", "plan"]

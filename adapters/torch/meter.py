@@ -16,25 +16,25 @@ from steptally.adapters.meter import Meter
 from steptally.adapters.outputs import JobOutputs
 from steptally.adapters.patches import Patches
 from steptally.adapters.torch import distributed
-from steptally.adapters.torch.clocks import clock_for
-from steptally.adapters.torch.compiles import StepCompiles
-from steptally.adapters.torch.flops import BatchFlops
-from steptally.adapters.torch.graphs import watch_compiler
-from steptally.adapters.torch.hardware import TorchHardware, weights_dtype
-from steptally.adapters.torch.norms import Norms
-from steptally.adapters.torch.optimizers import Optimizers
-from steptally.adapters.torch.phases import Phases
+from steptally.adapters.torch.backend import TorchProbe
+from steptally.adapters.torch.flops.batch_flops import BatchFlops
+from steptally.adapters.torch.flops.compiled_graphs import watch_compiler
+from steptally.adapters.torch.flops.hardware import TorchHardware, weights_dtype
+from steptally.adapters.torch.hooks import Phases
+from steptally.adapters.torch.libraries import is_deepspeeds
+from steptally.adapters.torch.params.gradient_norm import Norms
+from steptally.adapters.torch.params.optimizers import Optimizers
+from steptally.adapters.torch.params.stalled_weights import WeightSampler
 from steptally.adapters.torch.private import Describe
-from steptally.adapters.torch.probe import TorchProbe
-from steptally.adapters.torch.profilers import profiler_for
-from steptally.adapters.torch.setups import describe
-from steptally.adapters.torch.stalls import WeightSampler
-from steptally.adapters.torch.wrappers import is_deepspeeds
-from steptally.callbacks.flop_meter import FlopMeter
+from steptally.adapters.torch.run_setup import describe
+from steptally.adapters.torch.timing.clocks import clock_for
+from steptally.adapters.torch.timing.compilations import StepCompiles
+from steptally.adapters.torch.timing.profilers import profiler_for
+from steptally.callbacks.budget.step_counter import StepProgress
+from steptally.callbacks.flops.step_flops import FlopMeter
 from steptally.callbacks.guard import COMPILATIONS, COUNTING, FLOPS, MEASURING, TIMING, Guard
 from steptally.callbacks.options import Options, Part
-from steptally.callbacks.pacer import Standing
-from steptally.callbacks.profiling import Profiler
+from steptally.callbacks.timing.profiling import Profiler
 from steptally.capture import Capture
 from steptally.position import BatchSize
 from steptally.rows import Start
@@ -135,7 +135,7 @@ class TorchMeter(Meter):
         assert self._phases is not None
         if not self._has_begun:
             self._has_begun, self._has_moved = True, device_of(self._model) != self._device
-            self.outputs.check_rank(distributed.peers(self._guard))
+            self.outputs.check_rank(distributed.rank_store(self._guard))
         if self._has_moved:
             self.recorder.untimed(
                 "times are absent: the model moved to another device after the first phase or "
@@ -193,7 +193,7 @@ class TorchMeter(Meter):
     def end_batch(self, size: BatchSize) -> None:
         self.recorder.batch(size)
 
-    def end_step(self, standing: Standing) -> None:
+    def end_step(self, standing: StepProgress) -> None:
         if not self._accounts_for_transfer:
             self._accounts_for_transfer = True
             self._guard.note(

@@ -56,7 +56,7 @@ class Tally(LoopTally):
         peak_tflops: One device's peak in TFLOP/s, in place of the listed or measured one.
         gradient_norm: Also log `tally/gradient_norm`, which costs a pass over the gradients.
         profile: Such as (10, 13): trace the steps after the first 10, up to the 13th.
-        verbose: Print the parameter table and the closing summary.
+        verbose: Fingerprint the parameter table and the closing summary.
     """
 
     _loop: TorchLoop
@@ -99,7 +99,7 @@ class Tally(LoopTally):
     @property
     def step(self) -> int:
         """The current batch's step, counted from 1 over the run; outside the loop, those done."""
-        return self._loop.pacer.position.steps + (self._loop.turn is not None)
+        return self._loop.step_counter.position.steps + (self._loop.turn is not None)
 
     def log(self, loss: Any) -> None:
         """The current batch's loss, not divided by the accumulation. It is read later."""

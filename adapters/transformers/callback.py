@@ -12,18 +12,18 @@ from transformers import TrainerCallback
 
 from steptally.adapters.options import read_options
 from steptally.adapters.patches import Patches
-from steptally.adapters.torch.spans import Span, UserSpans
-from steptally.adapters.transformers import plan, private
-from steptally.adapters.transformers.run import Run
+from steptally.adapters.torch.callback_spans import CallbackSpans, Span
+from steptally.adapters.transformers import private, step_budget
+from steptally.adapters.transformers.hooks import Run
+from steptally.callbacks.aggregator import Aggregator
+from steptally.callbacks.budget.step_counter import StepCounter
 from steptally.callbacks.guard import FOLLOWING, MEASURING, Guard
-from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import BatchSizeFn, Out, Sync
-from steptally.callbacks.pacer import Pacer
 from steptally.callbacks.recorder import Recorder
 from steptally.errors import ConfigError
 
 
-class Tally(UserSpans, TrainerCallback):
+class Tally(CallbackSpans, TrainerCallback):
     """Counts parameters and FLOPs, times steps, and gives the Trainer its budget, if it has one.
 
         Trainer(model, args, train_dataset=data, callbacks=[Tally(epochs=1.2)]).train()
@@ -57,16 +57,16 @@ class Tally(UserSpans, TrainerCallback):
         super().__init__()
         self._guard = Guard()
         self._run: Run | None = None
-        self._ledger: Ledger | None = None
+        self._aggregator: Aggregator | None = None
         self._steps = 0
 
     def summary(self) -> dict[str, Any]:
         """The canonical metrics of the current or latest run, with `steps` and `notes`."""
         if self._run is not None:
             self._run.collect()
-        if self._ledger is None or MEASURING in self._guard.failed:
+        if self._aggregator is None or MEASURING in self._guard.failed:
             return {"steps": self._steps, "notes": list(self._guard.notes)}
-        return self._ledger.summary()
+        return self._aggregator.summary()
 
     def _open_span(self, recorder: Recorder, name: str, pause: bool, parent: str | None) -> Span:
         return self._run.span(name, pause, parent) if self._run else contextlib.nullcontext()
@@ -76,7 +76,7 @@ class Tally(UserSpans, TrainerCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options, and no tie to a run."""
-        return {**vars(self), "_run": None, "_ledger": None}
+        return {**vars(self), "_run": None, "_aggregator": None}
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # No later hook comes before the Trainer has made its learning rate schedule.
@@ -88,7 +88,7 @@ class Tally(UserSpans, TrainerCallback):
     def _plan(self, trainer: Any, original: Callable[..., Any], args: Any, loader: Any) -> Any:
         if self not in trainer.callback_handler.callbacks:
             return original(args, loader)
-        return plan.with_budget(trainer, self._options, original, args, loader)
+        return step_budget.with_budget(trainer, self._options, original, args, loader)
 
     def _unless_spent(self, trainer: Any, original: Callable[..., Any], /, **kwargs: Any) -> None:
         """Resumed at its end within an epoch, the Trainer would take one more step."""
@@ -101,21 +101,23 @@ class Tally(UserSpans, TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._close(completed=False)  # an earlier attempt, as with auto_find_batch_size
         self._guard = guard = Guard(budgeted=self._options.budget is not None)
-        self._ledger, self._steps = None, state.global_step
+        self._aggregator, self._steps = None, state.global_step
         trainer = guard.follow(private.calling_trainer)
-        planned = guard.follow(plan.make_plan, trainer, kwargs["train_dataloader"], self._options)
+        planned = guard.follow(
+            step_budget.make_plan, trainer, kwargs["train_dataloader"], self._options
+        )
         if planned is not None and planned.finish is not None:
             self._enforce(planned, planned.finish.step, state)
         if guard.may_measure() and FOLLOWING not in guard.failed:
             self._run = guard.call(MEASURING, self._open_run, trainer, planned)
-            self._ledger = self._run.meter.ledger if self._run else None
+            self._aggregator = self._run.meter.aggregator if self._run else None
 
-    def _open_run(self, trainer: Any, planned: Pacer) -> Run:
+    def _open_run(self, trainer: Any, planned: StepCounter) -> Run:
         callbacks = trainer.callback_handler.callbacks
         after = callbacks[callbacks.index(self) + 1 :] if self in callbacks else []
         return Run(trainer, self._options, self._guard, planned, after)
 
-    def _enforce(self, planned: Pacer, steps: int, state: Any) -> None:
+    def _enforce(self, planned: StepCounter, steps: int, state: Any) -> None:
         if steps != state.max_steps:
             text = (
                 f"{planned.budget} is {steps} steps, but the Trainer has made its schedule for "
@@ -149,7 +151,7 @@ class Tally(UserSpans, TrainerCallback):
         self._close(completed=True)
         if run is not None:
             with tqdm.external_write_mode():  # the Trainer's bar is still open
-                self._guard.call(MEASURING, run.meter.outputs.print_summary, run.meter.ledger)
+                self._guard.call(MEASURING, run.meter.outputs.print_summary, run.meter.aggregator)
 
     def _close(self, completed: bool) -> None:
         run, self._run = self._run, None

@@ -16,9 +16,9 @@ from steptally.analysis.runs.files import common_folder
 from steptally.analysis.runs.gaps import notes_on
 from steptally.analysis.runs.gathering import SpanColumns, StepColumns
 from steptally.analysis.runs.waiting import lag
+from steptally.callbacks.aggregator import Aggregator
 from steptally.callbacks.findings.ranks import findings
 from steptally.callbacks.guard import Guard
-from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Part
 from steptally.rows import DevicePeak, End, Start
 
@@ -28,16 +28,16 @@ class _RankReplay:
         self.attempts = attempts
         self._columns = [(StepColumns(), SpanColumns()) for _ in attempts]
         self._reading = 0  #: the attempts before this one are done with
-        self._ledger: Ledger | None = None
+        self._aggregator: Aggregator | None = None
 
     @property
-    def ledger(self) -> Ledger:
+    def aggregator(self) -> Aggregator:
         """Made once the start row, which says what was measured, has been read."""
-        if self._ledger is None:
+        if self._aggregator is None:
             named = self.attempts[self._reading].start.parts
             parts = [part for part in Part if named is None or str(part.name).lower() in named]
-            self._ledger = Ledger(functools.reduce(operator.or_, parts, Part(0)), Guard())
-        return self._ledger
+            self._aggregator = Aggregator(functools.reduce(operator.or_, parts, Part(0)), Guard())
+        return self._aggregator
 
     def read_on(self) -> None:
         while True:
@@ -46,23 +46,23 @@ class _RankReplay:
                 self._take(batch, *self._columns[self._reading])
             if attempt is self.attempts[-1]:
                 return
-            self.ledger.add(End(False, attempt.length))  # a killed attempt has none of its own
+            self.aggregator.add(End(False, attempt.length))  # a killed attempt has none of its own
             self._reading += 1
 
     def _take(self, batch: Batch, steps: StepColumns, spans: SpanColumns) -> None:
         peaks = [row for row in batch.after if isinstance(row, DevicePeak)]
         for row in (*batch.before, *peaks):  # no other row matters to the steps after it
-            self.ledger.add(row)
+            self.aggregator.add(row)
         if batch.steps:
-            self.ledger.measure(batch.steps)
+            self.aggregator.measure(batch.steps)
             steps.add(batch.steps)
         for row in batch.after:
             if not isinstance(row, DevicePeak | Start):
-                self.ledger.add(row)
+                self.aggregator.add(row)
         spans.add(batch.spans)
         # Of the user's phases, a measurement needs only the latest end: the steps have the rest.
         if phases := [span for span in batch.spans if not span.pause]:
-            self.ledger.add(as_row(max(phases, key=operator.attrgetter("end"))))
+            self.aggregator.add(as_row(max(phases, key=operator.attrgetter("end"))))
 
     def rank(self) -> Rank:
         processes = tuple(
@@ -77,7 +77,7 @@ class _RankReplay:
             )
             for attempt, (steps, spans) in zip(self.attempts, self._columns, strict=True)
         )
-        return Rank(self.attempts[0].header.rank, processes, self.ledger.summary())
+        return Rank(self.attempts[0].header.rank, processes, self.aggregator.summary())
 
 
 class Replay:
@@ -104,7 +104,7 @@ def _digest(replays: Sequence[_RankReplay], headless: Sequence[Path]) -> Digest:
     ranks = tuple(replay.rank() for replay in replays)
     trainers = [rank for rank in ranks if any(len(process.steps) for process in rank.processes)]
     lead = (trainers or ranks)[0]
-    every = {replay.attempts[0].header.rank: replay.ledger.symptoms() for replay in replays}
+    every = {replay.attempts[0].header.rank: replay.aggregator.symptoms() for replay in replays}
     symptoms = {r.number: own for r in trainers or [lead] if (own := every[r.number]) is not None}
     summary = dict(lead.summary)
     notes = [*notes_on(attempts, headless), *summary.pop("notes")]

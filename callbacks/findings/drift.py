@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from statistics import median, quantiles
 
 from steptally import names
+from steptally.callbacks.findings.evidence import Evidence
 from steptally.callbacks.findings.finding import Finding
-from steptally.callbacks.findings.symptoms import Symptoms
 from steptally.callbacks.findings.trend import PHASES, STEP, VALUE, WORK, Point, Trend
 from steptally.text import seconds, size
 
@@ -29,7 +29,7 @@ _LEAST_GROWTH, _LEAST_GROWTH_SHARE = 48 * 2**20, 0.03
 _MORE_WORK = 1.25
 
 
-def slowdown(symptoms: Symptoms) -> Iterator[Finding]:
+def slowdown(symptoms: Evidence) -> Iterator[Finding]:
     """At most one for time and one for each memory, from the latest attempt that shows it."""
     latest_first = symptoms.trends[::-1]
     even = [trend for trend in latest_first if not _work_grew(trend.pace.points)]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from steptally.callbacks.findings.evidence import Evidence
 from steptally.callbacks.findings.finding import Finding
-from steptally.callbacks.findings.symptoms import Symptoms
 from steptally.counts import listed
 from steptally.rows import Stall
 from steptally.text import several
@@ -14,7 +14,7 @@ _NAMES_SHOWN = 4
 _NAMES_KEPT = 64
 
 
-def nan_loss(symptoms: Symptoms) -> Iterator[Finding]:
+def nan_loss(symptoms: Evidence) -> Iterator[Finding]:
     if (seen := symptoms.divergence) is None:
         return
     outcome = "It was finite again afterwards" if seen.recovered else "It has not recovered"
@@ -35,7 +35,7 @@ def nan_loss(symptoms: Symptoms) -> Iterator[Finding]:
     )
 
 
-def unoptimized_weights(symptoms: Symptoms) -> Iterator[Finding]:
+def unoptimized_weights(symptoms: Evidence) -> Iterator[Finding]:
     if symptoms.count is None or not (paths := symptoms.count.unoptimized):
         return
     yield Finding(
@@ -49,7 +49,7 @@ def unoptimized_weights(symptoms: Symptoms) -> Iterator[Finding]:
     )
 
 
-def stalled_weights(symptoms: Symptoms) -> Iterator[Finding]:
+def stalled_weights(symptoms: Evidence) -> Iterator[Finding]:
     for stall in symptoms.stalls.values():
         if not stall.weights:
             continue

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from steptally import names
 from steptally.callbacks.findings import drift, learning, waste
+from steptally.callbacks.findings.evidence import Evidence
 from steptally.callbacks.findings.finding import Finding
-from steptally.callbacks.findings.symptoms import Symptoms
 from steptally.text import rank_list, seconds, several
 
 _RULES = (
@@ -45,7 +45,7 @@ class Lag:
     step_time: float
 
 
-def findings(ranks: Mapping[int, Symptoms], lag: Lag | None = None) -> list[Finding]:
+def findings(ranks: Mapping[int, Evidence], lag: Lag | None = None) -> list[Finding]:
     """The costliest first. `ranks` are those that trained."""
     alike: dict[tuple[str, object], dict[int, Finding]] = {}
     for rank, symptoms in ranks.items():

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from steptally import names
+from steptally.callbacks.findings.evidence import Evidence, Pauses
 from steptally.callbacks.findings.finding import Finding
-from steptally.callbacks.findings.symptoms import Pauses, Symptoms
 from steptally.text import seconds, several
 
 INPUT_BOUND = "input_bound"
@@ -41,7 +41,7 @@ _PAUSE_TEXTS = {
 }
 
 
-def input_bound(symptoms: Symptoms) -> Iterator[Finding]:
+def input_bound(symptoms: Evidence) -> Iterator[Finding]:
     seen = symptoms.loading
     # Less the longest wait, so that one hiccup is not enough.
     waited, whole = seen.time - seen.longest, seen.step_time - seen.longest
@@ -72,7 +72,7 @@ def input_bound(symptoms: Symptoms) -> Iterator[Finding]:
     )
 
 
-def recompilation(symptoms: Symptoms) -> Iterator[Finding]:
+def recompilation(symptoms: Evidence) -> Iterator[Finding]:
     seen, whole = symptoms.recompiling, symptoms.step_time
     often = seen.steps >= _RECOMPILED_STEPS and seen.time >= _RECOMPILE_SHARE * whole
     if not often and seen.time < max(_LONG_RECOMPILE_SECONDS, _LONG_RECOMPILE_SHARE * whole):
@@ -100,7 +100,7 @@ def _is_heavy(seen: Pauses, whole: float, limit: float) -> bool:
     return usual >= max(_PAUSE_SECONDS, limit * (whole - seen.time + usual))
 
 
-def heavy_pauses(symptoms: Symptoms) -> Iterator[Finding]:
+def heavy_pauses(symptoms: Evidence) -> Iterator[Finding]:
     whole = symptoms.step_time + sum(pauses.time for pauses in symptoms.pauses.values())
     for kind, seen in symptoms.pauses.items():
         if not (symptoms.step_time and seen.count and _is_heavy(seen, whole, _PAUSE_SHARES[kind])):

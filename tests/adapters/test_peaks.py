@@ -13,11 +13,11 @@ from torch import nn
 
 from steptally import ConfigError, TallyWarning
 from steptally.adapters import jax as for_jax
-from steptally.adapters.jax.hardware import working_dtype as jax_dtype
+from steptally.adapters.jax.flops.hardware import working_dtype as jax_dtype
 from steptally.adapters.lightning import Tally
-from steptally.adapters.torch.hardware import TorchHardware
-from steptally.adapters.torch.hardware import working_dtype as torch_dtype
-from steptally.callbacks.benchmark import measure_peak
+from steptally.adapters.torch.flops.hardware import TorchHardware
+from steptally.adapters.torch.flops.hardware import working_dtype as torch_dtype
+from steptally.callbacks.flops.measured_peak import measure_peak
 from support.devices import VirtualTime
 from support.flax_training import batches, make_state, train
 from support.flops import Task, noise, stem_step, tallied
@@ -27,7 +27,7 @@ STEP = stem_step(1, 5)
 
 
 def call_the_cpu(name, monkeypatch):
-    monkeypatch.setattr("steptally.adapters.torch.hardware.processor", lambda: (name, 2))
+    monkeypatch.setattr("steptally.adapters.torch.flops.hardware.processor", lambda: (name, 2))
 
 
 def timed(time, seconds, forward=lambda task, x: task.stem(x), **options):
@@ -131,7 +131,7 @@ def test_a_cache_that_cannot_be_written_costs_nothing(empty_cache):
 
 def test_the_benchmark_finds_the_rate_of_a_simulated_device(empty_cache, monkeypatch):
     clock = VirtualTime()
-    monkeypatch.setattr("steptally.callbacks.benchmark.time.perf_counter", clock)
+    monkeypatch.setattr("steptally.callbacks.flops.measured_peak.time.perf_counter", clock)
 
     def matrix_product(dtype, size):
         return lambda repeats: clock.sleep(20e-6 + repeats * (5e-6 + 2 * size**3 / 300e12))

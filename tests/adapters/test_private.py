@@ -16,10 +16,10 @@ from flax.linen import fp8_ops
 
 from steptally import EpochSampler
 from steptally.adapters.jax import private as jax_private
-from steptally.adapters.jax.compiles import CompileWatch
+from steptally.adapters.jax.timing.compilations import CompileWatch
 from steptally.adapters.lightning import private
 from steptally.adapters.torch import private as torch_private
-from steptally.adapters.torch.formulas import COMPOSITES, FORMULAS
+from steptally.adapters.torch.flops.formulas import COMPOSITES, FORMULAS
 from steptally.adapters.transformers import private as transformers_private
 from support.training import QUIET, loader
 

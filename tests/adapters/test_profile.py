@@ -13,7 +13,7 @@ from torch import nn
 from steptally import TallyWarning
 from steptally.adapters import jax as for_jax
 from steptally.adapters.lightning import Tally
-from steptally.adapters.torch import profilers
+from steptally.adapters.torch.timing import profilers
 from steptally.capture import Capture
 from support.flax_training import batches, make_state, train
 from support.flops import Task, fit, noise

@@ -18,7 +18,7 @@ from steptally.adapters import jax as jax_adapter
 from steptally.adapters import lightning as lightning_adapter
 from steptally.adapters import transformers as transformers_adapter
 from steptally.adapters.torch import Tally
-from steptally.callbacks.cadence import Cadence
+from steptally.callbacks.reading_schedule import ReadingSchedule
 from support import flax_training, loops
 from support.readers import record_rows
 from support.training import Net, loader, trainer
@@ -95,7 +95,7 @@ def test_jax_records_the_same_keys():
 
 
 def test_a_fault_in_describing_the_setup_leaves_the_record_whole(monkeypatch):
-    monkeypatch.setattr("steptally.adapters.torch.setups.versions", None)
+    monkeypatch.setattr("steptally.adapters.torch.run_setup.versions", None)
     with pytest.warns(TallyWarning, match="describing the set-up failed"):
         loops.run(loader(4), **QUIET)
     assert len(record_rows("run", "step")) == 2
@@ -137,6 +137,6 @@ def test_reading_a_mapped_file_is_not_memory_in_use():
 
 
 def test_readings_thin_out_to_one_in_200_steps():
-    cadence = Cadence()
+    cadence = ReadingSchedule()
     due = [step for step in range(1, 20_000) if cadence.tick()]
     assert max(b - a for a, b in pairwise(due)) == 200 and len(due) < 250

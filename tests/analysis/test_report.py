@@ -19,8 +19,8 @@ from steptally import ParamCount
 from steptally.adapters.lightning import ParamCounter, StepTimer, Tally
 from steptally.analysis import report
 from steptally.analysis.cli import main
+from steptally.callbacks.aggregator import Aggregator
 from steptally.callbacks.guard import Guard
-from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Part
 from steptally.record import RecordWriter
 from steptally.rows import DevicePeak, End, Note, Start
@@ -64,14 +64,14 @@ def test_a_replay_agrees_to_the_last_digit_however_the_steps_were_grouped(
     seed, log_every, tmp_path_factory
 ):
     draw, folder = random.Random(seed), tmp_path_factory.mktemp("run")
-    ledger = Ledger(Part.ALL, Guard(), RecordWriter(folder, "id"))
-    ledger.add(Start(pauses_recur=True))
-    ledger.add(DevicePeak("bf16", 3.0, "given"))
+    aggregator = Aggregator(Part.ALL, Guard(), RecordWriter(folder, "id"))
+    aggregator.add(Start(pauses_recur=True))
+    aggregator.add(DevicePeak("bf16", 3.0, "given"))
     phases = [{"data": draw.random(), "compute": draw.random()} for _ in range(600)]
     for row in steps(phases, steps_left=5, validations_left=0):
         if draw.random() < 0.05:
-            ledger.add(span("eval", row.start, row.end, pause=draw.random() < 0.5))
-        ledger.add(
+            aggregator.add(span("eval", row.start, row.end, pause=draw.random() < 0.5))
+        aggregator.add(
             row._replace(
                 flags=row.flags or ("compile",) * (draw.random() < 0.05),
                 samples=draw.randrange(9),
@@ -83,9 +83,9 @@ def test_a_replay_agrees_to_the_last_digit_however_the_steps_were_grouped(
             )
         )
         if row.step % log_every == 0:
-            ledger.log()
-    ledger.close()
-    replayed, live = report(folder).summary(), ledger.summary()
+            aggregator.log()
+    aggregator.close()
+    replayed, live = report(folder).summary(), aggregator.summary()
     assert {**replayed, "notes": 0} == {**live, "notes": 0} and {"mfu", "eta"} <= live.keys()
 
 

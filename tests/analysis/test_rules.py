@@ -10,9 +10,9 @@ from pytest import approx
 from steptally import ParamCount
 from steptally.analysis import report
 from steptally.analysis.runs.recent import recent_lag
+from steptally.callbacks.aggregator import Aggregator
 from steptally.callbacks.findings.ranks import findings
 from steptally.callbacks.guard import Guard
-from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Part
 from steptally.record import RecordWriter
 from steptally.rows import Compilation, Stall, Start
@@ -227,17 +227,17 @@ def test_the_end_of_training_reads_only_the_ends_of_long_files(monkeypatch, tmp_
 
 
 def test_live_findings_are_the_reports_in_memory_that_does_not_grow():
-    ledger = Ledger(Part.ALL, Guard(), RecordWriter("run", "id"))
-    ledger.add(Start())
+    aggregator = Aggregator(Part.ALL, Guard(), RecordWriter("run", "id"))
+    aggregator.add(Start())
     rows = paced(lambda n: 0.1 + n / 1e5, 12_800, lambda n: 0.05, memory=lambda n: n * MIB)
     held = []
     tracemalloc.start()
     for half in (rows[:6400], rows[6400:]):
         for row in half:
-            ledger.add(row)
-        ledger.flush()
+            aggregator.add(row)
+        aggregator.flush()
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    ledger.close()
+    aggregator.close()
     assert held[1] - held[0] < 40_000
-    assert findings({0: ledger.symptoms()}) == found() and len(found()) == 3
+    assert findings({0: aggregator.symptoms()}) == found() and len(found()) == 3

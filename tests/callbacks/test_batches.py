@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import BatchEncoding
 
-from steptally.callbacks.batches import BatchReader, size_from
+from steptally.callbacks.throughput.batch_sizes import BatchReader, size_from
 
 
 def floats(*shape):

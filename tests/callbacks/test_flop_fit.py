@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from steptally.callbacks.flop_fit import predict
+from steptally.callbacks.flops.curve_fit import predict
 from steptally.flops import Flops
 
 

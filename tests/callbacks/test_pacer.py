@@ -2,21 +2,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steptally.budget import Budget, EpochShape
-from steptally.callbacks.pacer import Pacer
-from steptally.callbacks.validations import ValidationSchedule
+from steptally.callbacks.budget.step_counter import StepCounter
+from steptally.callbacks.budget.validations import ValidationSchedule
 from steptally.position import BatchSize
 
 
-def batches_until_finished(pacer, sizes, shape):
+def batches_until_finished(step_counter, sizes, shape):
     """Plans anew in each epoch, as an adapter does. Yields (epoch, batch, ends_step)."""
     for epoch in range(1000):
-        pacer.plan([shape])
+        step_counter.plan([shape])
         for batch, size in enumerate(sizes, 1):
             last = batch == len(sizes)
             ends_step = last or batch % shape.accumulate == 0
-            pacer.advance(BatchSize(size), ends_step=ends_step, ends_epoch=last)
+            step_counter.advance(BatchSize(size), ends_step=ends_step, ends_epoch=last)
             yield epoch, batch, ends_step
-            if ends_step and pacer.finished:
+            if ends_step and step_counter.finished:
                 return
 
 
@@ -24,14 +24,14 @@ def batches_until_finished(pacer, sizes, shape):
 def test_a_sample_budget_is_planned_as_the_first_step_that_reaches_it(samples, n, size, accumulate):
     sizes = [len(range(n)[i : i + size]) for i in range(0, n, size)]
     shape = EpochShape(len(sizes), accumulate, size, n)
-    pacer = Pacer(Budget(samples=samples))
-    pacer.plan([shape])
-    planned = pacer.finish.step
+    step_counter = StepCounter(Budget(samples=samples))
+    step_counter.plan([shape])
+    planned = step_counter.finish.step
     seen, totals = 0, [0]
-    for _, batch, ends_step in batches_until_finished(pacer, sizes, shape):
+    for _, batch, ends_step in batches_until_finished(step_counter, sizes, shape):
         seen += sizes[batch - 1]
         totals += [seen] * ends_step
-    assert not pacer.counting_samples
+    assert not step_counter.counting_samples
     assert totals[-2] < samples <= totals[-1]
     assert len(totals) - 1 == planned
 
@@ -46,12 +46,12 @@ def test_a_sample_budget_is_planned_as_the_first_step_that_reaches_it(samples, n
 def test_validations_left_are_those_that_follow(steps, length, accumulate, every, every_epochs):
     shape = EpochShape(length, accumulate)
     schedule = ValidationSchedule(every, every_epochs, at_finish=True)
-    pacer = Pacer(Budget(steps=steps))
+    step_counter = StepCounter(Budget(steps=steps))
     validates, forecasts = [], {}
-    for epoch, batch, ends_step in batches_until_finished(pacer, [1] * length, shape):
+    for epoch, batch, ends_step in batches_until_finished(step_counter, [1] * length, shape):
         if ends_step:
-            left = pacer.standing().steps_left
-            forecasts[len(validates)] = schedule.left(shape, pacer.position, left)
+            left = step_counter.standing().steps_left
+            forecasts[len(validates)] = schedule.left(shape, step_counter.position, left)
         if every_epochs is None:
             validates.append((len(validates) + 1) % every == 0)
         else:

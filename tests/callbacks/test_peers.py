@@ -4,10 +4,10 @@ import pytest
 
 from steptally import TallyWarning
 from steptally.callbacks.guard import Guard
-from steptally.callbacks.peers import Peers
+from steptally.callbacks.rank_store import RankStore
 
 
-class Board(dict):
+class KeyValueStore(dict):
     claim = dict.setdefault
     read = dict.get
 
@@ -21,8 +21,8 @@ class BrokenBoard:
 
 
 def job(size, board=None):
-    board = Board() if board is None else board
-    return [Peers(board, rank, size, Guard()) for rank in range(size)]
+    board = KeyValueStore() if board is None else board
+    return [RankStore(board, rank, size, Guard()) for rank in range(size)]
 
 
 def together(ranks, ask):
@@ -44,14 +44,14 @@ def test_a_rank_that_sat_out_a_run_pairs_up_in_the_next():
 
 
 def test_a_new_group_on_the_old_store_gets_a_new_run_id():
-    board = Board()
+    board = KeyValueStore()
     old, new = ({rank.run_id() for rank in job(2, board)} for _ in range(2))
     assert len(old) == len(new) == 1
     assert old != new
 
 
 def test_ranks_pair_up_afresh_after_a_restart(monkeypatch):
-    board = Board()
+    board = KeyValueStore()
     before = job(2, board)[0].run_id()  # the other rank died before it asked
     monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
     (after,) = {rank.run_id() for rank in job(2, board)}
@@ -71,7 +71,7 @@ def test_every_rank_hears_all_in_order_of_rank_at_each_call():
 
 @pytest.mark.parametrize("early", [0, 1])
 def test_a_late_rank_gets_the_decision_that_was_made_without_it(monkeypatch, early):
-    monkeypatch.setattr("steptally.callbacks.peers.PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr("steptally.callbacks.rank_store.PATIENCE_SECONDS", 0.01)
     ranks = job(2)
     for rank in (early, 1 - early):
         with pytest.warns(TallyWarning, match="only 1 of 2 processes") as caught:
@@ -82,7 +82,7 @@ def test_a_late_rank_gets_the_decision_that_was_made_without_it(monkeypatch, ear
 def test_a_rank_that_sat_out_a_run_does_not_take_its_decision_for_the_next(monkeypatch):
     ranks = job(2)
     with monkeypatch.context() as patch, pytest.warns(TallyWarning, match="only 1 of 2"):
-        patch.setattr("steptally.callbacks.peers.PATIENCE_SECONDS", 0.01)
+        patch.setattr("steptally.callbacks.rank_store.PATIENCE_SECONDS", 0.01)
         ranks[0].agree("sizes", (9,))
     ranks[0].conclude()
     assert together(ranks, lambda rank: rank.agree("sizes", (rank.rank,))) == [[(0,), (1,)]] * 2
@@ -90,13 +90,13 @@ def test_a_rank_that_sat_out_a_run_does_not_take_its_decision_for_the_next(monke
 
 @pytest.mark.parametrize(("board", "size"), [(None, 2), (BrokenBoard(), 1)])
 def test_a_rank_with_nobody_to_ask_answers_for_itself(board, size):
-    alone = Peers(board, 0, size, Guard())
+    alone = RankStore(board, 0, size, Guard())
     assert alone.agree("sizes", (7,)) == [(7,)]
     assert alone.run_id() != alone.run_id()
 
 
 def test_a_broken_store_gives_one_warning_and_each_rank_its_own_answer():
-    rank = Peers(BrokenBoard(), 1, 2, Guard())
+    rank = RankStore(BrokenBoard(), 1, 2, Guard())
     with pytest.warns(TallyWarning, match="the store is gone") as caught:
         assert (rank.agree("sizes", (7,)), rank.first("folder", "mine")) == ([(7,)], "mine")
     assert len(caught) == 1

@@ -1,4 +1,4 @@
-"""The recorder and the pacer under a hand-written loop, as a JAX or torch adapter drives them."""
+"""The recorder and the step counter under a scripted loop, driven as an adapter drives them."""
 
 import gc
 import itertools
@@ -12,8 +12,8 @@ import pytest
 from pytest import approx
 
 from steptally import TallyWarning
+from steptally.callbacks.aggregator import Aggregator
 from steptally.callbacks.guard import Guard
-from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Part
 from steptally.record import KINDS, RecordWriter
 from support.devices import AsyncDevice
@@ -64,7 +64,7 @@ def test_a_rate_counts_every_accumulated_batch():
     for _ in range(8):
         loop.batch(compute=0.25)
     loop.recorder.close()
-    summary = loop.ledger.summary()
+    summary = loop.aggregator.summary()
     assert (summary["samples_per_second"], summary["tokens_per_second"]) == (32, 320)
 
 
@@ -95,7 +95,7 @@ def test_user_phases_nest_lie_over_the_others_and_leave_out_pauses():
     loop.batch()
     loop.batch()
     loop.recorder.close()
-    summary = loop.ledger.summary()
+    summary = loop.aggregator.summary()
     assert (summary["time/encode"], summary["time/user_data"]) == (2.5, 1.5)
     assert (summary["time/compute"], summary["time/data"], summary["step_time"]) == (3.5, 0, 3.5)
 
@@ -135,7 +135,7 @@ def test_replaying_the_record_gives_the_same_summary(tmp_path):
     assert (header["format"], header["rank"]) == (1, 0)
     assert [row["loss"] for row in rows if row["kind"] == "step"][:2] == ["nan", 1.0]
 
-    replay = Ledger(Part.ALL, Guard())
+    replay = Aggregator(Part.ALL, Guard())
     types = {kind: row_type for row_type, kind in KINDS.items()}
     for row in rows:
         row.pop("thread", None)
@@ -194,7 +194,7 @@ def test_closing_after_an_exception_does_not_wait_for_a_stuck_device(monkeypatch
     loop.batch()
     loop.batch()
     loop.recorder.close(completed=False)
-    summary = loop.ledger.summary()
+    summary = loop.aggregator.summary()
     assert loop.device.waits == 0
     assert (summary["steps"], summary["samples"]) == (2, 16)
     assert not {"warmup_time", "loss", "eta"} & summary.keys()
@@ -250,7 +250,7 @@ def test_an_interrupt_while_waiting_for_the_device_keeps_the_step():
     with pytest.raises(KeyboardInterrupt):
         loop.batch(compute=3)
     loop.recorder.close(completed=False)
-    summary = loop.ledger.summary()
+    summary = loop.aggregator.summary()
     assert (summary["steps"], summary["step_time"]) == (2, 3)
 
 
@@ -261,7 +261,7 @@ def test_memory_does_not_grow_with_the_steps(tmp_path):
     for _ in range(2):
         for _ in range(2000):
             loop.batch(load=2)
-        loop.ledger.flush()
+        loop.aggregator.flush()
         gc.collect()  # or Python's free lists count as growth
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()

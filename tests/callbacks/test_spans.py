@@ -37,7 +37,7 @@ def test_a_decorated_function_may_call_itself_and_counts_once(device):
     loop.batch()
     in_thread(lambda: walk(0))
     loop.recorder.close()
-    assert loop.ledger.summary()["time/walk"] == 3
+    assert loop.aggregator.summary()["time/walk"] == 3
     own = [row[1:] for row in spans("thread", "parent", "time") if row[0] == "MainThread"]
     assert own == [("walk", 1), ("walk", 2), (None, 3)]
 
@@ -98,7 +98,7 @@ def test_many_threads_share_one_decorator_and_lose_no_row(device):
 
     with ThreadPoolExecutor(4) as pool:
         results = pool.map(work, range(2000))
-        while not loop.pacer.finished:
+        while not loop.step_counter.finished:
             loop.batch(load=2)
         threads = sorted(results)
     loop.recorder.close()
@@ -116,7 +116,7 @@ def test_a_span_that_is_written_late_does_not_turn_the_wall_time_back(device):
     device.host_work(10)
     in_thread(loop.recorder.phase("upload")(lambda: None))
     loop.recorder.collect()
-    assert loop.ledger.summary()["goodput"] == approx(1 / 10)
+    assert loop.aggregator.summary()["goodput"] == approx(1 / 10)
 
 
 @pytest.mark.parametrize("resting", [False, True])
@@ -142,7 +142,7 @@ def test_a_phase_in_a_forked_child_takes_no_lock_and_writes_nothing(device):
     held, release = threading.Event(), threading.Event()
 
     def hold():
-        with loop.ledger._lock, loop.recorder.spans._lock:
+        with loop.aggregator._lock, loop.recorder.spans._lock:
             held.set()
             release.wait()
 
@@ -179,7 +179,7 @@ def test_a_rest_is_in_no_step_but_is_wall_time_and_recurs_after_the_first(device
         with recorder.pause("eval"):
             device.host_work(1)
     recorder.close()
-    summary = loop.ledger.summary()
+    summary = loop.aggregator.summary()
     assert (summary["step_time"], summary["warmup_time"]) == (1, 1)
     assert summary["goodput"] == approx(11 / 100)
     assert logged.series("eta") == {3: 8, 7: 4 * (1 + 4 / 8), 11: 0}
@@ -220,7 +220,7 @@ def test_a_rest_between_accumulated_batches_leaves_the_step_whole(device):
         loop.recorder.lap("compute")
         loop.recorder.resume()
     loop.recorder.close()
-    summary = loop.ledger.summary()
+    summary = loop.aggregator.summary()
     assert (summary["step_time"], summary["time/compute"], summary["samples"]) == (2, 2, 32)
 
 
@@ -248,11 +248,11 @@ def test_a_restart_replaces_the_totals_the_axis_and_the_first_profiled_step(devi
     loop.recorder.resume()
     loop.recorder.window = None
     loop.recorder.batch(loop.size)
-    loop.recorder.end_step(loop.pacer.standing()._replace(step=26))
+    loop.recorder.end_step(loop.step_counter.standing()._replace(step=26))
     loop.recorder.collect(wait=True)
     assert Window.reached == [25] and logged.calls == []
     loop.recorder.close()
-    assert loop.ledger.summary()["samples"] == 416
+    assert loop.aggregator.summary()["samples"] == 416
     first, second = record_rows("run", "start")
     assert (second["step"], second["wall_time"]) == (25, first["wall_time"])
 
@@ -265,7 +265,7 @@ def test_the_wait_for_other_ranks_is_part_of_backward_and_no_metric(device):
         loop.recorder.lap(phase)
     loop.batch()
     loop.recorder.close()
-    summary = loop.ledger.summary()
+    summary = loop.aggregator.summary()
     assert (summary["time/backward"], summary["step_time"]) == (10, 11)
     assert not [name for name in summary if "wait" in name]
     assert [step.get("wait") for step in record_rows("run", "step")] == [None, 6]
@@ -278,7 +278,7 @@ def test_the_frameworks_barrier_is_part_of_other_and_no_metric(device):
     loop.recorder.lap(names.BARRIER)
     loop.batch()
     loop.recorder.close()
-    summary = loop.ledger.summary()
+    summary = loop.aggregator.summary()
     assert (summary["time/other"], summary["step_time"]) == (4, 5) and "time/barrier" not in summary
     assert [step.get("barrier") for step in record_rows("run", "step")] == [None, 4]
 

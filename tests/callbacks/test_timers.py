@@ -72,7 +72,7 @@ def test_a_timer_leaves_the_steps_phases_as_they_are(device, loop):
     loop.recorder.lap("compute")
     loop.batch()
     loop.recorder.close()
-    times = {k: v for k, v in loop.ledger.summary().items() if k.startswith("time/")}
+    times = {k: v for k, v in loop.aggregator.summary().items() if k.startswith("time/")}
     assert times == {"time/data": 0, "time/compute": 3, "time/other": 0}
 
 
@@ -166,7 +166,7 @@ def test_memory_does_not_grow_when_a_timer_is_never_read(device, loop, stepping)
             if stepping:
                 loop.batch(compute=0)
         loop.recorder.collect()
-        loop.ledger.flush()
+        loop.aggregator.flush()
         time_it(timer, device.host_work, 0)
         gc.collect()  # or Python's free lists count as growth
         sizes.append(tracemalloc.get_traced_memory()[0])

@@ -79,7 +79,7 @@ def _main(scenario, parent, *args):
         for stream in (1, 2):
             os.dup2(nowhere.fileno(), stream)
     try:
-        with mock.patch("steptally.callbacks.benchmark.cached_peak", return_value=100.0):
+        with mock.patch("steptally.callbacks.flops.measured_peak.cached_peak", return_value=100.0):
             parent.send(scenario(parent, *args))
     except BaseException:
         parent.send(ChildProcessError(traceback.format_exc()))

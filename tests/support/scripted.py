@@ -1,14 +1,14 @@
-"""The recorder and the pacer under a hand-written loop, on a simulated device."""
+"""The recorder and the step counter under a hand-written loop, on a simulated device."""
 
 import threading
 
 from steptally import ParamCount
 from steptally.budget import Budget, EpochShape
-from steptally.callbacks.device import Memory
+from steptally.callbacks.aggregator import Aggregator
+from steptally.callbacks.backend import Memory
+from steptally.callbacks.budget.step_counter import StepCounter
 from steptally.callbacks.guard import Guard
-from steptally.callbacks.ledger import Ledger
 from steptally.callbacks.options import Part
-from steptally.callbacks.pacer import Pacer
 from steptally.callbacks.recorder import Recorder
 from steptally.loggers.foreign import writer_for
 from steptally.position import BatchSize
@@ -59,31 +59,33 @@ class Loop:
     ):
         self.device = device or AsyncDevice()
         self.accumulate = accumulate
-        self.pacer = Pacer(Budget.of(epochs, None, None))
-        self.pacer.plan([EpochShape(10, accumulate)])
+        self.step_counter = StepCounter(Budget.of(epochs, None, None))
+        self.step_counter.plan([EpochShape(10, accumulate)])
         writers = {f"logger {n}": writer_for(x).write for n, x in enumerate(loggers, 1)}
-        self.ledger = Ledger(Part.ALL, Guard(), record, writers)
-        self.recorder = Recorder(self.ledger, self.device, ScriptedProbe(self.device), **options)
+        self.aggregator = Aggregator(Part.ALL, Guard(), record, writers)
+        self.recorder = Recorder(
+            self.aggregator, self.device, ScriptedProbe(self.device), **options
+        )
         self.recorder.start(Start(pauses_recur=True), resting=resting)
 
     def batch(self, load=0.0, compute=1.0, loss=1.0):
-        size, batch = self.size, self.pacer.position.batch + 1
+        size, batch = self.size, self.step_counter.position.batch + 1
         self.device.host_work(load)
         self.recorder.lap("data")
         self.device.launch(compute)
         self.recorder.lap("compute")
         self.recorder.batch(size, loss)
         ends_step = batch % self.accumulate == 0 or batch == 10
-        self.pacer.advance(size, ends_step=ends_step, ends_epoch=batch == 10)
+        self.step_counter.advance(size, ends_step=ends_step, ends_epoch=batch == 10)
         if ends_step:
-            self.recorder.end_step(self.pacer.standing())
+            self.recorder.end_step(self.step_counter.standing())
 
     def run(self, **work):
-        while not self.pacer.finished:
+        while not self.step_counter.finished:
             self.batch(**work)
         self.waits_before_close = self.device.waits
         self.recorder.close()
-        return self.ledger.summary()
+        return self.aggregator.summary()
 
 
 def in_thread(function, name="loader"):

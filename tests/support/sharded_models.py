@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, f
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from steptally.adapters.torch.distributed import data_parallel_size, is_sharded, peers
+from steptally.adapters.torch.distributed import data_parallel_size, is_sharded, rank_store
 from steptally.callbacks.guard import Guard
 from support.ranks import collectives, report
 from support.sharding import Parts, batch, counted, observe
@@ -158,7 +158,7 @@ def changed_under_fsdp2():
 
 
 def settled():
-    before, others = collectives(), peers(Guard())
+    before, others = collectives(), rank_store(Guard())
     answers = [others.run_id(), others.run_id(), others.agree("numbers", (others.rank, None))]
     return {"answers": answers, "collectives": collectives() - before}
 

@@ -7,8 +7,8 @@ from torch import nn
 
 from steptally import ConfigError
 from steptally.adapters.torch import count_params
-from steptally.adapters.torch.callers import top_level_owners
 from steptally.adapters.torch.distributed import data_parallel_size, is_sharded, steps_together
+from steptally.adapters.torch.flops.call_stack import top_level_owners
 from support.ranks import collectives
 
 

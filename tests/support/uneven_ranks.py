@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader, Subset
 
-from steptally.callbacks.peers import Peers
+from steptally.callbacks.rank_store import RankStore
 from support import strategies
 from support.ranks import report
 from support.strategies import tally
@@ -21,7 +21,7 @@ RANK = int(os.environ["RANK"])
 
 def fit(model, data, *callbacks, **options):
     """With the number of times that the ranks waited to agree."""
-    with mock.patch.object(Peers, "agree", autospec=True, side_effect=Peers.agree) as agree:
+    with mock.patch.object(RankStore, "agree", autospec=True, side_effect=RankStore.agree) as agree:
         run = strategies.fit(model, data, *callbacks, strategy="ddp", **options)
     return {**run, "agreements": agree.call_count}
 
@@ -92,7 +92,7 @@ def faults():
     return {
         "start": failing("steptally.adapters.lightning.fit.Meter"),
         "step": failing("steptally.adapters.lightning.meter.Meter.end_step"),
-        "count": failing("steptally.adapters.torch.probe.TorchProbe.count"),
+        "count": failing("steptally.adapters.torch.backend.TorchProbe.count"),
         "monitored": failing("steptally.adapters.lightning.fit.Meter", monitor),
     }
 

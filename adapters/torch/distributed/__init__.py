@@ -10,12 +10,12 @@ from steptally.adapters.torch.distributed.layout import (
     strategy_of,
     team_of,
 )
-from steptally.adapters.torch.distributed.store import peers, world_size
+from steptally.adapters.torch.distributed.store import rank_store, world_size
 
 __all__ = [
     "data_parallel_size",
     "is_sharded",
-    "peers",
+    "rank_store",
     "steps_together",
     "strategy_of",
     "team_of",

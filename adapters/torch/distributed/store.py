@@ -8,10 +8,10 @@ import torch.distributed as dist
 
 from steptally.adapters.torch.distributed import private
 from steptally.callbacks.guard import Guard
-from steptally.callbacks.peers import REACHING, Peers
+from steptally.callbacks.rank_store import REACHING, RankStore
 
 
-class StoreBoard:
+class TorchStore:
     def __init__(self, store: Any) -> None:
         self._store = store
 
@@ -27,9 +27,11 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
-def peers(guard: Guard) -> Peers:
+def rank_store(guard: Guard) -> RankStore:
     """A single process, unless torch.distributed is initialized."""
     if world_size() == 1:
-        return Peers(None, 0, 1, guard)
+        return RankStore(None, 0, 1, guard)
     store = guard.call(REACHING, private.default_store)
-    return Peers(None if store is None else StoreBoard(store), dist.get_rank(), world_size(), guard)
+    return RankStore(
+        None if store is None else TorchStore(store), dist.get_rank(), world_size(), guard
+    )

@@ -79,13 +79,13 @@ def test_a_batch_size_fn_that_raises(survives):
 @pytest.mark.parametrize(
     ("method", "absent"),
     [
-        ("timing.Timing.add_steps", "step_time"),
-        ("throughput.Throughput.metrics", "samples"),
-        ("weights.Weights.add", "total_weights"),
+        ("timing.measurement.Timing.add_steps", "step_time"),
+        ("throughput.measurement.Throughput.metrics", "samples"),
+        ("params.measurement.Weights.add", "total_weights"),
     ],
 )
 def test_a_measurement_that_fails(survives, method, absent, monkeypatch):
-    monkeypatch.setattr(f"steptally.callbacks.measurements.{method}", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(f"steptally.callbacks.{method}", lambda *_, **__: 1 / 0)
     survives("measurement failed .* ZeroDivisionError", absent=[absent])
 
 

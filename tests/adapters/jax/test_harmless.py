@@ -12,7 +12,8 @@ import pytest
 from flax import jax_utils
 
 from steptally import ConfigError, TallyWarning
-from steptally.adapters.jax import Tally, clock
+from steptally.adapters.jax import Tally
+from steptally.adapters.jax.timing import clocks
 from support import ROOT
 from support.flax_training import batches, make_state, sharded, train, train_step
 from support.readers import Logged, csv_scalars, record_rows
@@ -59,10 +60,10 @@ def test_the_scripts_exception_passes_and_what_was_measured_is_kept(error):
 
 
 def test_ctrl_c_as_the_clock_notes_the_end_of_a_step_passes_through(monkeypatch):
-    share, error, state = clock._share, KeyboardInterrupt(), make_state()
+    share, error, state = clocks._share, KeyboardInterrupt(), make_state()
 
     def interrupted(*args):
-        monkeypatch.setattr(clock, "_share", share)
+        monkeypatch.setattr(clocks, "_share", share)
         raise error
 
     with pytest.raises(KeyboardInterrupt) as caught, Tally(state, steps=9, out="run") as tally:
@@ -72,7 +73,7 @@ def test_ctrl_c_as_the_clock_notes_the_end_of_a_step_passes_through(monkeypatch)
             if index == 4:
                 queue = tally._loop.meter._clock
                 queue.wait(queue.mark())
-                monkeypatch.setattr(clock, "_share", interrupted)
+                monkeypatch.setattr(clocks, "_share", interrupted)
                 queue.follow(loss)
     assert caught.value is error
     assert len(record_rows("run", "step")) >= 4
@@ -83,11 +84,11 @@ def test_ctrl_c_as_the_clock_notes_the_end_of_a_step_passes_through(monkeypatch)
     ("broken", "absent"),
     [
         ("private.stage_of", {"learning_rate"}),
-        ("zeros._run", {"total_weights", "learning_rate"}),
-        ("clock.behind", {"step_time", "loss", "learning_rate"}),
-        ("compiles._traits", set()),
-        ("sizes.array_shapes", {"samples"}),
-        ("meter.Results", {"step_time", "loss", "learning_rate", "samples"}),
+        ("params.frozen_leaves._run", {"total_weights", "learning_rate"}),
+        ("timing.clocks.behind", {"step_time", "loss", "learning_rate"}),
+        ("timing.compilations._traits", set()),
+        ("throughput.batch_sizes.array_shapes", {"samples"}),
+        ("hooks.StepOutputs", {"step_time", "loss", "learning_rate", "samples"}),
     ],
 )
 def test_a_fault_of_ours_gets_one_warning_and_the_budget_holds(broken, absent, monkeypatch):

@@ -8,7 +8,8 @@ import pytest
 from flax import jax_utils, nnx
 from flax.training.train_state import TrainState
 
-from steptally.adapters.jax import Tally, prints
+from steptally.adapters.jax import Tally
+from steptally.adapters.jax.params import weight_fingerprints
 from support import flax_training
 from support.readers import record_rows
 
@@ -152,8 +153,8 @@ def test_a_stall_is_withdrawn_when_a_gradient_comes_after_all():
 
 def test_a_healthy_run_is_looked_at_in_its_first_step_only(monkeypatch):
     monkeypatch.setitem(QUIET, "sync", "step")  # or the loop may look again before it has read
-    looks, take = [], prints.take
-    monkeypatch.setattr(prints, "take", lambda *args: looks.append(1) or take(*args))
+    looks, take = [], weight_fingerprints.take
+    monkeypatch.setattr(weight_fingerprints, "take", lambda *args: looks.append(1) or take(*args))
     train(optax.adam(1e-2), steps=70)
     assert len(looks) == 2  # one of them to compile the program
 

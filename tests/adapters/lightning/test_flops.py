@@ -357,7 +357,7 @@ def test_a_model_with_no_products_has_no_flops_and_no_mfu():
 
 
 def test_a_fault_in_counting_gets_one_warning_and_leaves_the_rest(monkeypatch):
-    monkeypatch.setattr("steptally.adapters.torch.counter.read_callers", lambda _: 1 / 0)
+    monkeypatch.setattr("steptally.adapters.torch.flops.counter.read_callers", lambda _: 1 / 0)
     with pytest.warns(TallyWarning, match="counting FLOPs failed.*ZeroDivisionError") as caught:
         summary = tallied(Task(stem=nn.Linear(4, 4)), [noise(2, 4)] * 6)
     assert sum(w.category is TallyWarning for w in caught) == 1
@@ -365,7 +365,7 @@ def test_a_fault_in_counting_gets_one_warning_and_leaves_the_rest(monkeypatch):
 
 
 def test_a_given_count_survives_a_fault_in_counting(monkeypatch):
-    monkeypatch.setattr("steptally.adapters.torch.counter.read_callers", lambda _: 1 / 0)
+    monkeypatch.setattr("steptally.adapters.torch.flops.counter.read_callers", lambda _: 1 / 0)
     with pytest.warns(TallyWarning, match="counting FLOPs failed"):
         summary = tallied(Task(stem=nn.Linear(4, 4)), [noise(2, 4)] * 3, flops_per_step=500)
     assert summary["flops_per_step"] == 500 and "mfu" in summary

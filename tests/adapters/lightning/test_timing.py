@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from steptally import TallyWarning
 from steptally.adapters.lightning import StepTimer, Tally
-from steptally.adapters.torch.clocks import CudaClock, WaitingClock
+from steptally.adapters.torch.timing.clocks import CudaClock, WaitingClock
 from support.devices import AsyncDevice
 from support.readers import Logged, record_rows
 from support.training import Manual, Net, Stream, Validating, loader, trainer
@@ -237,7 +237,8 @@ def test_the_cuda_clock_on_simulated_events(monkeypatch, sync, waits):
 def test_another_accelerator_is_waited_for(monkeypatch):
     device = AsyncDevice()
     monkeypatch.setattr(
-        "steptally.adapters.torch.clocks.time", type("T", (), {"perf_counter": lambda: device.host})
+        "steptally.adapters.torch.timing.clocks.time",
+        type("T", (), {"perf_counter": lambda: device.host}),
     )
     monkeypatch.setattr(
         "steptally.adapters.lightning.meter.clock_for", lambda _: WaitingClock(device.synchronize)

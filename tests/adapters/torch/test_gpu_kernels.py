@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from steptally.adapters.torch.counter import Counter
+from steptally.adapters.torch.flops.counter import FlopCounter
 
 aten = torch.ops.aten
 #: Two sequences, four heads of width 16, 8 queries and 24 keys.
@@ -15,7 +15,7 @@ def meta(*shape, dtype=torch.bfloat16):
 
 
 def counted(function, backward=True):
-    with Counter({}) as counter:
+    with FlopCounter({}) as counter:
         result = function()
         if backward:
             (result[0] if isinstance(result, tuple) else result).sum().backward()

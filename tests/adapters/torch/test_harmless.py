@@ -148,10 +148,10 @@ def test_a_dispatch_mode_of_the_scripts_own_stays_in_place_across_batches():
         "steptally.adapters.torch.meter.TorchMeter.log",
         "steptally.adapters.torch.meter.profiler_for",
         "steptally.adapters.torch.meter.device_of",
-        "steptally.adapters.torch.phases.Phases.begin_batch",
-        "steptally.adapters.torch.probe.TorchProbe.read_rates",
-        "steptally.callbacks.batches.BatchReader.__call__",
-        "steptally.callbacks.device.HostClock.mark",
+        "steptally.adapters.torch.hooks.Phases.begin_batch",
+        "steptally.adapters.torch.backend.TorchProbe.read_rates",
+        "steptally.callbacks.throughput.batch_sizes.BatchReader.__call__",
+        "steptally.callbacks.backend.HostClock.mark",
     ],
 )
 def test_a_fault_in_measuring_costs_one_warning_and_the_budget_holds(monkeypatch, broken):

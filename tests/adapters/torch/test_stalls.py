@@ -226,7 +226,7 @@ def test_sampling_changes_nothing_and_ends_early_in_a_healthy_run(monkeypatch):
 
 
 def test_a_fault_in_sampling_is_one_warning(monkeypatch):
-    monkeypatch.setattr("steptally.adapters.torch.stalls._stack", None)
+    monkeypatch.setattr("steptally.adapters.torch.params.stalled_weights._stack", None)
     with pytest.warns(TallyWarning, match="sampling the weights failed") as caught:
         assert train(Net(unused)) == []
     assert len(caught) == 1 and len(record_rows("run", "step")) == 10

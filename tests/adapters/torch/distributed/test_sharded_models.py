@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from steptally.adapters.torch.distributed import peers, private
+from steptally.adapters.torch.distributed import private, rank_store
 from steptally.callbacks.guard import Guard
 from support.ranks import launch
 from support.sharding import COUNT, assert_whole
@@ -86,7 +86,7 @@ def test_ranks_settle_ids_and_numbers_through_the_store(ranks):
 
 
 def test_without_a_process_group_there_is_one_process():
-    alone = peers(Guard())
+    alone = rank_store(Guard())
     assert (alone.rank, alone.size, alone.agree("numbers", (3,))) == (0, 1, [(3,)])
 
 

@@ -1,0 +1,1 @@
+"""A JAX job of many devices and processes."""

@@ -1,0 +1,75 @@
+"""Keeps an EpochSampler's promises inside a Trainer: sharded once, and resumed where it was."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from steptally.adapters.lightning import private
+from steptally.adapters.lightning.budget import training_data
+from steptally.adapters.patches import Patches
+from steptally.callbacks.budget.loaders import length_of, sampler_of, set_epoch, skip_batches
+from steptally.errors import ConfigError, warn
+from steptally.position import Position
+from steptally.sampler import EpochSampler
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+def shard_once(trainer: Trainer, patches: Patches, has_budget: bool) -> None:
+    """Give an EpochSampler its share, where Lightning would list it and shard the list."""
+
+    def needs_sharding(original: Callable[[Any], bool], loader: Any) -> bool:
+        sampler, needed = sampler_of(loader), original(loader)
+        if not isinstance(sampler, EpochSampler):
+            return needed
+        rank, replicas = training_data.data_parallel(trainer)
+        if sampler.world_size == 1:
+            # Without a budget we only measure, so the order stays the one that Lightning makes.
+            if not (needed and has_budget):
+                return needed
+            sampler.shard(rank, replicas)
+        elif replicas > 1 and sampler.world_size != replicas:
+            raise ConfigError(
+                f"EpochSampler has world_size={sampler.world_size}, but the Trainer splits the "
+                f"data {replicas} ways. Pass world_size={replicas}, with each process's rank."
+            )
+        return False
+
+    private.wrap(trainer, patches, "needs_sharding", needs_sharding)
+
+
+def has_epoch_sampler(trainer: Trainer) -> bool:
+    loaders = private.train_loaders(trainer)
+    return any(isinstance(sampler_of(loader), EpochSampler) for loader in loaders)
+
+
+def resume_data(trainer: Trainer, at: Position, states: list[dict[str, Any]]) -> None:
+    """Make the loaders go on as they would have in an unbroken run, as far as they can."""
+    loaders = private.train_loaders(trainer)
+    stateful = [loader for loader in loaders if states and hasattr(loader, "load_state_dict")]
+    # A new iterator draws a seed for its workers, which must not shift the model's randomness.
+    with torch.random.fork_rng(devices=[]):
+        for loader in loaders:
+            if any(loader is other for other in stateful):
+                set_epoch(loader, at.epoch)
+            elif not _seek(loader, at, private.cycles_short_loaders(trainer)):
+                warn(
+                    f"the run resumes {at.batch} batches into an epoch, but its loader starts "
+                    "again from the top, so some samples repeat and others are left out. Use "
+                    "steptally.EpochSampler as its sampler, or a loader with a state_dict."
+                )
+        private.load_loader_states(trainer, states)
+        if at.batch == 0:
+            for loader in stateful:  # the state is that of the epoch before: use it up
+                iter(loader)
+        private.restart_iterators(trainer)
+
+
+def _seek(loader: Any, at: Position, cycles: bool) -> bool:
+    set_epoch(loader, at.epoch)
+    length = length_of(loader) if cycles and isinstance(sampler_of(loader), EpochSampler) else None
+    return skip_batches(loader, at.epoch, at.batch % length if length else at.batch)

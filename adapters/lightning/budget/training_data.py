@@ -1,0 +1,117 @@
+"""What a Trainer's loaders say about an epoch, and about each of its batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from steptally.adapters.lightning import private
+from steptally.budget import EpochShape, count_batches
+from steptally.callbacks.budget.loaders import (
+    batch_size_of,
+    contradicted_length,
+    drops_last,
+    length_of,
+    sampler_of,
+    samples_per_epoch,
+)
+from steptally.callbacks.options import Options
+from steptally.callbacks.throughput.batch_sizes import BatchReader
+from steptally.errors import ConfigError
+from steptally.position import BatchSize, add_known
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+def data_parallel(trainer: Trainer) -> tuple[int, int]:
+    """This process's rank among those that see different data, and their number."""
+    split = trainer.distributed_sampler_kwargs or {}
+    return split.get("rank", 0), split.get("num_replicas", 1)
+
+
+def accumulation(trainer: Trainer, options: Options) -> int:
+    if not trainer.lightning_module.automatic_optimization:
+        return options.accumulate or 1
+    return trainer.accumulate_grad_batches
+
+
+def epoch_shapes(trainer: Trainer, options: Options, epoch: int) -> list[EpochShape]:
+    """The shape of `epoch`, and of those after it up to the last change of accumulation."""
+    loaders = private.train_loaders(trainer)
+    _, replicas = data_parallel(trainer)
+    batch_size = batch_size_of(loaders[0]) if len(loaders) == 1 else None
+    limit = trainer.num_training_batches
+    batches = None if limit == float("inf") else int(limit)
+    stated = _stated_batches(loaders, options, batch_size, replicas)
+    lengths = [] if stated is None else [length_of(loader) for loader in loaders]
+    declared = stated is not None and None in lengths and (batches is None or stated < batches)
+    if declared:
+        batches = stated
+    elif stated is not None and None not in lengths and stated not in (batches, *lengths):
+        raise contradicted_length(options, stated, batches, "with limit_train_batches")
+    samples = None
+    in_samples = options.budget is not None and options.budget.samples is not None
+    if in_samples and batch_size is not None and batches is not None:
+        samples = samples_per_epoch(loaders[0], batches, replicas, options.dataset_size)
+    factors = [accumulation(trainer, options)]
+    if (schedule := private.accumulation_schedule(trainer)) is not None:
+        factor_at, last_change = schedule
+        factors = [factor_at(k) for k in range(epoch, max(epoch, last_change) + 1)]
+    full_batch = None if batch_size is None else batch_size * replicas
+    return [EpochShape(batches, factor, full_batch, samples, declared) for factor in factors]
+
+
+def _stated_batches(
+    loaders: list[Any], options: Options, batch_size: int | None, replicas: int
+) -> int | None:
+    if options.dataset_size is None:
+        return options.batches_per_epoch
+    if batch_size is None:
+        raise ConfigError(
+            f"dataset_size={options.dataset_size} needs a single DataLoader with a batch_size, "
+            "to turn samples into batches. Pass batches_per_epoch= instead."
+        )
+    return count_batches(options.dataset_size, batch_size, replicas, drops_last(loaders[0]))
+
+
+class LoaderBatches:
+    """Sizes a training batch. With several loaders, it is the sum of their batches."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._nesting = trainer.train_dataloader
+        self._readers = {
+            id(loader): BatchReader(_full_batch(trainer, loader))
+            for loader in private.train_loaders(trainer)
+        }
+
+    def __call__(self, batch: Any) -> BatchSize:
+        if (reader := self._readers.get(id(self._nesting))) is not None:
+            return reader(batch)
+        try:
+            pairs = list(self._pair(self._nesting, batch))
+        except (LookupError, TypeError):  # a hook has merged the loaders' batches
+            return BatchReader()(batch)
+        samples: int | None = 0
+        tokens = []
+        for reader, part in pairs:
+            size = reader(part)
+            samples = add_known(samples, size.samples)
+            tokens += [] if size.tokens is None else [size.tokens]
+        return BatchSize(samples, sum(tokens) if tokens else None)
+
+    def _pair(self, nesting: Any, batch: Any) -> Iterator[tuple[BatchReader, Any]]:
+        if id(nesting) in self._readers:
+            yield self._readers[id(nesting)], batch
+            return
+        if not isinstance(batch, Mapping | list | tuple):
+            raise TypeError
+        for key in nesting if isinstance(nesting, Mapping) else range(len(nesting)):
+            yield from self._pair(nesting[key], batch[key])
+
+
+def _full_batch(trainer: Trainer, loader: Any) -> int | None:
+    size = batch_size_of(loader)
+    if size is not None and trainer.num_training_batches == 1:  # the data may not fill a batch
+        return min(size, length_of(sampler_of(loader)) or size)
+    return size

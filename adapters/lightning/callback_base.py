@@ -1,0 +1,201 @@
+"""The part that all of our callbacks have in common: Lightning's hooks, passed to one Fit."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import operator
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch.optim import Optimizer
+
+from steptally import names
+from steptally.adapters.lightning import private, spawn_summary
+from steptally.adapters.lightning.budget import epochs_warning
+from steptally.adapters.lightning.fit import Fit
+from steptally.adapters.lightning.packages import Callback
+from steptally.adapters.torch.callback_spans import CallbackSpans
+from steptally.callbacks.guard import Guard
+from steptally.callbacks.options import Options, Part, merge
+from steptally.callbacks.recorder import Recorder
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+#: Beside "callbacks" and not in it: there the state would belong to one class, and Lightning
+#: would warn each time a checkpoint is resumed without that class.
+STATE_KEY = "steptally"
+
+
+class CallbackBase(CallbackSpans, Callback):
+    """The first shell on a Trainer leads, and passes on the hooks; the others only share."""
+
+    def __init__(self, part: Part, options: Options) -> None:
+        super().__init__()
+        self.part = part
+        self.options = options
+        self._fit: Fit | None = None
+        self._led: Fit | None = None
+        self._shells: list[CallbackBase] = []
+        self._summary: dict[str, Any] = {"steps": 0, "notes": ["no fit has run in this process."]}
+        # A finished fit leaves its state for a later `save_checkpoint`, or `fit`, of that Trainer.
+        self._left: tuple[weakref.ref[Trainer], int, dict[str, Any]] | None = None
+        self._enlist(None)
+
+    def _enlist(self, address: str | None) -> None:
+        self._address = spawn_summary.register(self, address)
+        if self.options.budget is not None:
+            epochs_warning.hide_unset_epochs_warning()
+
+    def receive(self, summary: dict[str, Any]) -> None:
+        """In the parent of a spawned or forked fit, once that has ended."""
+        self._summary = summary
+        epochs_warning.show_unset_epochs_warning()
+
+    def summary(self) -> dict[str, Any]:
+        """The canonical metrics of the current or latest fit, with `steps` and `notes`.
+
+        A metric that could not be measured is absent, and `notes` says why.
+        """
+        return copy.deepcopy(self._summary) if self._fit is None else self._fit.summary()
+
+    def _recorder(self) -> Recorder | None:
+        return None if self._fit is None else self._fit.recorder
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the options and the last results, and no tie to a running fit."""
+        return {**vars(self), "_fit": None, "_led": None, "_shells": [], "_left": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._enlist(state.get("_address"))
+
+    def _state_left_in(self, trainer: Trainer) -> dict[str, Any] | None:
+        if self._left is None:
+            return None
+        left_in, global_step, state = self._left
+        return state if left_in() is trainer and global_step == trainer.global_step else None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        shells = [
+            callback
+            for callback in private.callbacks(trainer)
+            if isinstance(callback, CallbackBase)
+        ]
+        if shells[0] is not self:
+            return
+        epochs_warning.show_unset_epochs_warning()
+        options = merge([shell.options for shell in shells])
+        guard = Guard(budgeted=options.budget is not None)
+        parts = functools.reduce(operator.or_, (shell.part for shell in shells))
+
+        def in_charge() -> bool:
+            return self in private.callbacks(trainer)
+
+        self._led = guard.follow(Fit, trainer, options, parts, guard, in_charge)
+        self._shells = shells
+        for shell in shells:
+            shell._fit, shell._summary = self._led, {"notes": guard.notes}  # noqa: SLF001
+        addresses = [shell._address for shell in shells]  # noqa: SLF001
+        guard.call(
+            spawn_summary.SENDING,
+            spawn_summary.send_at_end,
+            trainer,
+            addresses,
+            self.summary,
+            guard,
+        )
+        if (state := self._state_left_in(trainer)) is not None:
+            self._tell(Fit.restore, state, trainer.current_epoch)
+
+    def _tell(self, event: Callable[..., Any], *args: Any) -> Any:
+        return None if self._led is None else self._led.follow(event, self._led, *args)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._tell(Fit.restore, checkpoint.get(STATE_KEY), checkpoint.get("epoch", 0))
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        state = self._state_left_in(trainer) if self._led is None else self._tell(Fit.state)
+        if state is not None:
+            checkpoint.setdefault(STATE_KEY, state)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._tell(Fit.start)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._tell(Fit.start_epoch)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._tell(Fit.start_batch, batch)
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        self._tell(Fit.before_update, optimizer)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._tell(Fit.end_batch, outputs, batch)
+        if self._led is not None and self._led.has_rounds:
+            self._end_rounds(trainer, pl_module)
+
+    def _end_rounds(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for number in () if self._led is None else self._led.ended_rounds():
+            with self.pause(names.ROUND_END):
+                for callback in private.callbacks(trainer):
+                    if callable(hook := getattr(callback, "on_round_end", None)):
+                        hook(trainer, pl_module, number)
+                if callable(hook := getattr(pl_module, "on_round_end", None)):
+                    hook(number)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if trainer.sanity_checking:
+            self._tell(Fit.sanity_batch_done)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._tell(Fit.before_monitors)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._tell(Fit.end_epoch)
+        self._end_rounds(trainer, pl_module)  # the module may have skipped the epoch's rest
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._tell(Fit.end_training)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close(trainer, completed=True)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._close(trainer, completed=False)  # Lightning skips `teardown` after an exception
+
+    def _close(self, trainer: Trainer, completed: bool) -> None:
+        fit, self._led = self._led, None
+        if fit is None:
+            return
+        if (state := fit.follow(Fit.state, fit)) is not None:
+            self._left = (weakref.ref(trainer), trainer.global_step, state)
+        fit.close(completed)
+        for shell in self._shells:
+            shell._fit, shell._summary = None, fit.summary()  # noqa: SLF001
+        self._shells = []

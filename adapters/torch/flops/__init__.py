@@ -1,0 +1,1 @@
+"""FLOPs, and the peak that turns them into MFU."""

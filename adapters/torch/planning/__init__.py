@@ -1,0 +1,1 @@
+"""`plan`: a run's cost, from shapes alone."""

@@ -1,0 +1,106 @@
+"""One batch's forward and backward pass on stand-ins, for its FLOPs and its gradients."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.autograd.graph import get_gradient_edge
+
+from steptally.adapters.torch import private
+from steptally.adapters.torch.flops.call_stack import top_level_owners
+from steptally.adapters.torch.flops.counter import FlopCounter
+from steptally.adapters.torch.flops.hardware import DtypeOf
+from steptally.adapters.torch.planning.fake_tensors import StandIns
+from steptally.adapters.torch.planning.snapshots import Snapshot
+from steptally.errors import ConfigError
+
+Loss = Callable[[Any], torch.Tensor]
+_LONGEST_MESSAGE = 120
+
+
+def rehearse(
+    model: torch.nn.Module,
+    loss: Loss,
+    batch: Any,
+    autocast: torch.dtype | None,
+    stand_ins: StandIns,
+    dtype_of: DtypeOf,
+) -> FlopCounter:
+    """Leaves the gradients on the stand-ins. Raises whatever the user's code raises on them."""
+    counter = FlopCounter(top_level_owners(model), shapes_only=True, dtype_of=dtype_of)
+    with Snapshot(model, loss, batch) as snapshot:
+        stand_ins.install(snapshot.modules)
+        batch = stand_ins.within(batch)
+        with stand_ins.active(), _attention_as_on_a_gpu(), torch.enable_grad(), counter:
+            with torch.autocast("cpu", autocast, enabled=autocast is not None):
+                value = loss(batch)
+            _check_is_loss(value)
+            if value.requires_grad:
+                _check_reaches_no_real_weight(value)
+                # Given the tensor itself, torch would take the substitution off for the whole
+                # backward pass, in which checkpointing runs the user's code again.
+                torch.autograd.backward([get_gradient_edge(value)], [torch.ones_like(value)])
+    if counter.fault is not None:
+        raise counter.fault
+    return counter
+
+
+@contextlib.contextmanager
+def _attention_as_on_a_gpu() -> Iterator[None]:
+    """With dropout, a CPU computes attention in float32. A GPU's kernels keep the dtype."""
+    switches = torch.backends.cuda
+    before = switches.fp16_bf16_reduction_math_sdp_allowed()
+    switches.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        yield
+    finally:
+        switches.allow_fp16_bf16_reduction_math_sdp(before)
+
+
+def _check_is_loss(value: Any) -> None:
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return
+    is_tensor = isinstance(value, torch.Tensor)
+    found = f"a tensor of shape {tuple(value.shape)}" if is_tensor else f"a {type(value).__name__}"
+    raise ConfigError(f"loss= returned {found}. Return the batch's loss as a scalar tensor.")
+
+
+def _check_reaches_no_real_weight(value: torch.Tensor) -> None:
+    nodes, seen = [value.grad_fn], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += (earlier for earlier, _ in node.next_functions)
+            if hasattr(node, "variable") and not private.is_stand_in(node.variable):
+                raise RuntimeError("an autograd.Function takes a weight from outside any module")
+
+
+def obstacle(error: Exception) -> str:
+    """What stopped code on stand-ins, and where. It follows a subject such as "the pass"."""
+    if private.is_about_values(error):
+        return f"reads a tensor's values{_place(error)}"
+    message = str(error).strip().partition("\n")[0].rstrip(".")
+    if len(message) > _LONGEST_MESSAGE:
+        message = f"{message[:_LONGEST_MESSAGE]}..."
+    return f"fails on shapes alone{_place(error)} ({type(error).__name__}: {message})"
+
+
+def _place(error: Exception) -> str:
+    """The last line outside torch and, if that is a library's, the user's line that led there."""
+    places: list[tuple[str, bool]] = []
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in ("torch", "steptally", "contextlib", "copy"):
+            file = Path(frame.f_code.co_filename)
+            installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+            places.append((f"{file.name}:{line}", installed))
+    if not places:
+        return ""
+    own = [place for place, installed in places if not installed]
+    last, installed = places[-1]
+    return f" at {last}, called from {own[-1]}" if installed and own else f" at {last}"

@@ -1,0 +1,55 @@
+"""How a torch run is set up, for the record's header. None stands for unknown."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from steptally.adapters.torch import distributed, private
+from steptally.adapters.torch.flops.hardware import TorchHardware
+from steptally.adapters.versions import versions
+from steptally.flops import dtype_name
+
+#: A run uses one of these if it has made a part of the model, or an optimizer.
+_LIBRARIES = {
+    "accelerate",
+    "bitsandbytes",
+    "deepspeed",
+    "diffusers",
+    "lightning",
+    "lightning_fabric",
+    "peft",
+    "pytorch_lightning",
+    "transformers",
+}
+
+
+def describe(
+    framework: str, model: torch.nn.Module, optimizers: Sequence[Any], device: torch.device
+) -> dict[str, Any]:
+    kinds = {type(part) for part in (*model.modules(), *optimizers)}
+    makers = {base.__module__.partition(".")[0] for kind in kinds for base in kind.__mro__}
+    on_cpu = device.type == "cpu"
+    return {
+        "framework": framework,
+        **versions("torch", framework.partition(".")[0], *sorted(makers & _LIBRARIES)),
+        "cuda": torch.version.cuda if device.type == "cuda" else None,
+        "device": "cpu" if on_cpu else TorchHardware(device, torch.float32).name,
+        "threads": torch.get_num_threads() if on_cpu else None,
+        "strategy": distributed.strategy_of(model),
+        "precision": _precision(model, optimizers),
+    }
+
+
+def _precision(model: torch.nn.Module, optimizers: Sequence[Any]) -> str | None:
+    """Accelerate's or Fabric's setting, in Lightning's words, or else the weights' dtypes."""
+    for optimizer in optimizers:
+        state = getattr(optimizer, "accelerator_state", None)
+        if (mixed := getattr(state, "mixed_precision", "no")) != "no":
+            return f"{mixed}-mixed"
+    for module in model.modules():
+        if (setting := private.fabric_precision(module)) is not None:
+            return setting
+    return ", ".join(sorted({dtype_name(param.dtype) for param in model.parameters()})) or None

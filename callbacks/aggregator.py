@@ -1,0 +1,159 @@
+"""Where finished rows go: into the measurements and the record, and on to the loggers."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from steptally.callbacks.budget.measurement import Progress
+from steptally.callbacks.findings.evidence import Evidence
+from steptally.callbacks.flops import measured_peak
+from steptally.callbacks.flops.measurement import FlopRates
+from steptally.callbacks.guard import Guard
+from steptally.callbacks.measurement import Measurement, ordinary_steps
+from steptally.callbacks.options import Part
+from steptally.callbacks.params.measurement import Weights
+from steptally.callbacks.throughput.measurement import Throughput
+from steptally.callbacks.timing.measurement import Timing
+from steptally.callbacks.training import Training
+from steptally.record import RecordWriter
+from steptally.rows import Note, Report, Row, Span, Start, Step
+
+RECORD = "the run record"
+FINDINGS = "looking for findings"
+_PEAK_CACHE = "clearing the cached peak"
+_MOST_HELD = 64
+
+_MEASUREMENTS: list[tuple[str, Part, Callable[[], Measurement]]] = [
+    ("weights", Part.WEIGHTS, Weights),
+    ("timing", Part.TIME, Timing),
+    ("throughput", Part.THROUGHPUT, Throughput),
+    ("progress", Part.PROGRESS, Progress),
+    ("training", Part.TRAINING, Training),
+    ("utilization", Part.FLOPS, FlopRates),
+]
+
+Logger = Callable[[Report], None]
+
+
+def measurements_for(parts: Part) -> dict[str, Measurement]:
+    """Fresh measurements, under the names by which a warning calls them."""
+    return {
+        f"the {name} measurement": kind() for name, part, kind in _MEASUREMENTS if part in parts
+    }
+
+
+class Aggregator:
+    """Each measurement, each logger and the record can fail alone, and the rest go on.
+
+    Any thread may `add` a span and `flush`.
+    """
+
+    def __init__(
+        self,
+        parts: Part,
+        guard: Guard,
+        record: RecordWriter | None = None,
+        loggers: Mapping[str, Logger] | None = None,
+    ) -> None:
+        self.parts = parts
+        self.guard = guard
+        self.record = record
+        self._measurements = measurements_for(parts)
+        self._symptoms = Evidence()
+        self._held: list[Step] = []  #: until the measurements are asked, or another row comes
+        self._loggers = dict(loggers or {})
+        self._steps = 0
+        self._unlogged: Step | None = None
+        self._notes_written = 0
+        self._lock = threading.RLock()
+
+    def add(self, row: Row) -> None:
+        call = self.guard.call
+        with self._lock:
+            if isinstance(row, Step):
+                self._unlogged = row
+                self._held.append(row)
+                if len(self._held) >= _MOST_HELD:
+                    self._catch_up()
+            else:
+                if not isinstance(row, Span) or row.pause:  # a phase's place does not matter
+                    self._catch_up()
+                if isinstance(row, Start):
+                    self._steps = row.step
+                for name, measurement in self._measurements.items():
+                    call(name, measurement.add, row)
+                call(FINDINGS, self._symptoms.add, row)
+            if self.record is not None:
+                notes = self.guard.notes
+                while self._notes_written < len(notes) and not isinstance(row, Start):
+                    self._notes_written += 1
+                    call(RECORD, self.record.write, Note(notes[self._notes_written - 1]))
+                call(RECORD, self.record.write, row)
+
+    def measure(self, steps: Sequence[Step]) -> None:
+        """Give steps to the measurements alone, as when a record is replayed."""
+        ordinary = ordinary_steps(steps)
+        self._steps = steps[-1].step
+        for name, measurement in self._measurements.items():
+            self.guard.call(name, measurement.add_steps, steps, ordinary)
+        self.guard.call(FINDINGS, self._symptoms.add_steps, steps, ordinary)
+
+    def _catch_up(self) -> None:
+        with self._lock:
+            if self._held:
+                held, self._held = self._held, []
+                self.measure(held)
+
+    def symptoms(self) -> Evidence | None:
+        self._catch_up()
+        return None if FINDINGS in self.guard.failed else self._symptoms
+
+    def metrics(self, whole_run: bool) -> dict[str, float]:
+        self._catch_up()
+        metrics: dict[str, float] = {}
+        for name, measurement in self._measurements.items():
+            metrics |= self.guard.call(name, measurement.metrics, whole_run) or {}
+        return metrics
+
+    def log(self) -> None:
+        """Send the steps since the last call to the loggers, if there are any."""
+        step, self._unlogged = self._unlogged, None
+        if step is None:
+            return
+        report = Report(step.step, step.axis, self.metrics(whole_run=False))
+        for name, measurement in self._measurements.items():
+            self.guard.call(name, measurement.next_window)
+            if isinstance(measurement, FlopRates):
+                self._check_mfu(measurement)
+        if report.metrics:
+            for name, logger in self._loggers.items():
+                self.guard.call(name, logger, report)
+
+    def _check_mfu(self, utilization: FlopRates) -> None:
+        alarm = utilization.alarm()
+        if alarm is not None and alarm not in self.guard.notes:
+            self.guard.warn(alarm)
+            self.guard.call(_PEAK_CACHE, measured_peak.forget, utilization.peaks.values())
+
+    def flush(self) -> None:
+        with self._lock:
+            if self.record is not None:
+                self.guard.call(RECORD, self.record.flush)
+
+    def close(self) -> None:
+        self.log()
+        self.flush()
+        if self.record is not None:
+            with contextlib.suppress(OSError):  # the flush has reported it
+                self.record.close()
+        self.record, self._loggers = None, {}
+
+    def summary(self) -> dict[str, Any]:
+        metrics = self.metrics(whole_run=True)
+        notes = []
+        for name, measurement in self._measurements.items():
+            notes += self.guard.call(name, measurement.notes) or []
+        return {"steps": self._steps, **metrics, "notes": [*self.guard.notes, *notes]}

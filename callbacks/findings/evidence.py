@@ -1,0 +1,140 @@
+"""What the findings need to know of one rank, in memory that does not grow with the steps."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from steptally import names
+from steptally.callbacks.findings.trend import Trend
+from steptally.callbacks.measurement import added, times
+from steptally.counts import ParamCount
+from steptally.rows import Compilation, Row, Span, Stall, Start, Step
+
+#: The words by which a pause of the user's is known. "save_after_eval" is a checkpoint.
+_PAUSE_WORDS = {
+    names.CHECKPOINT: re.compile(r"checkpoint\w*|ckpt|sav(e|ing)|snapshot"),
+    names.VALIDATION: re.compile(r"val|valid\w*|eval\w*|test|testing"),
+}
+_MOST_CAUSES = 3
+
+
+@functools.lru_cache(maxsize=256)
+def _kind_of_pause(name: str) -> str | None:
+    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)]
+    return next((k for k, x in _PAUSE_WORDS.items() if any(map(x.fullmatch, words))), None)
+
+
+@dataclass
+class Pauses:
+    count: int = 0
+    time: float = 0.0
+    longest: float = 0.0
+
+
+@dataclass
+class Loading:
+    """The waits for data, in the ordinary steps that have phases."""
+
+    steps: int = 0
+    batches: int = 0
+    step_time: float = 0.0
+    time: float = 0.0
+    longest: float = 0.0
+    squares: float = 0.0  #: tell steady waiting from a few long stalls
+
+
+@dataclass
+class Recompiling:
+    steps: int = 0
+    time: float = 0.0
+    last_step: int | None = None
+    examples: list[Compilation] = field(default_factory=list)
+
+
+@dataclass
+class Divergence:
+    """The steps whose loss is not finite."""
+
+    first_step: int
+    first_loss: float
+    steps: int = 0
+    time: float = 0.0
+    recovered: bool = False
+
+
+class Evidence:
+    """It is fed like a measurement."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.step_time = 0.0  #: of all steps but warm-up
+        self.loading = Loading()
+        self.pauses = {kind: Pauses() for kind in _PAUSE_WORDS}
+        self.recompiling = Recompiling()
+        self.divergence: Divergence | None = None
+        self.count: ParamCount | None = None
+        self.stalls: dict[str, Stall] = {}
+        self.trends = [Trend()]  #: by attempt, since each may have another machine
+
+    def add(self, row: Row) -> None:
+        if isinstance(row, Span):
+            if row.pause:
+                self._add_pause(row)
+        elif isinstance(row, Compilation):
+            if row.cause is not None:
+                self._add_recompilation(row)
+        elif isinstance(row, ParamCount):
+            self.count = row
+        elif isinstance(row, Stall):
+            self.stalls[row.cause] = row
+        elif isinstance(row, Start) and self.steps:
+            self.trends.append(Trend())
+            self.stalls = {}
+
+    def _add_pause(self, span: Span) -> None:
+        outer = _kind_of_pause(span.parent) if span.parent else None
+        if (kind := _kind_of_pause(span.name) or outer) is not None:
+            seen = self.pauses[kind]
+            seen.count += kind != outer
+            seen.time += span.time
+            seen.longest = max(seen.longest, span.time)
+
+    def _add_recompilation(self, row: Compilation) -> None:
+        seen = self.recompiling
+        seen.steps += row.step != seen.last_step
+        seen.time += row.time
+        seen.last_step = row.step
+        if len(seen.examples) < _MOST_CAUSES and all(row.cause != x.cause for x in seen.examples):
+            seen.examples.append(row)
+
+    def add_steps(self, steps: Sequence[Step], ordinary: Sequence[Step]) -> None:
+        self.steps += len(steps)
+        self.step_time = added(
+            self.step_time, [s.time or 0.0 for s in steps if names.WARMUP not in s.flags]
+        )
+        self.trends[-1].add(steps, ordinary)
+        self._add_loading([step for step in ordinary if step.phases])
+        self._add_losses([step for step in steps if step.loss is not None])
+
+    def _add_loading(self, steps: Sequence[Step]) -> None:
+        waits = [step.phases.get(names.DATA, 0.0) for step in steps if step.phases]
+        seen = self.loading
+        seen.steps += len(steps)
+        seen.batches += sum([step.batches for step in steps])
+        seen.step_time = added(seen.step_time, times(steps))
+        seen.time = added(seen.time, waits)
+        seen.squares = added(seen.squares, [wait * wait for wait in waits])
+        seen.longest = max(seen.longest, max(waits, default=0.0))
+
+    def _add_losses(self, steps: Sequence[Step]) -> None:
+        bad = [step for step in steps if not math.isfinite(step.loss or 0.0)]
+        if bad and self.divergence is None:
+            self.divergence = Divergence(bad[0].step, bad[0].loss or math.nan)
+        if steps and (seen := self.divergence) is not None:
+            seen.steps += len(bad)
+            seen.time = added(seen.time, times(bad))
+            seen.recovered = not bad or bad[-1] is not steps[-1]

@@ -1,0 +1,91 @@
+"""The peak of a device that no table has: the best rate of a few large matrix products."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from steptally.callbacks.backend import Hardware
+from steptally.flops import TERA
+from steptally.rows import DevicePeak
+
+_SIZES = (256, 512, 1024, 2048, 4096)
+_TRIALS = 3
+#: A trial is long against the cost of waiting for the device.
+_TRIAL_SECONDS = 0.005
+#: The next size takes eight times as long.
+_LARGE_ENOUGH_SECONDS = 0.004
+#: A figure from a busy moment, or from before a driver's update, does not stay for good.
+_CACHE_SECONDS = 7 * 24 * 3600
+
+#: For a process that cannot write the cache's file.
+_measured: dict[Path, float] = {}
+
+
+def measure_peak(hardware: Hardware, dtype: str) -> float:
+    """In TFLOP/s. The result is cached."""
+    best = 0.0
+    for size in _SIZES:
+        multiply = hardware.matrix_product(dtype, size)
+        multiply(1)
+        repeats = math.ceil(_TRIAL_SECONDS / _time(multiply, 1))
+        seconds = min(_time(multiply, repeats) for _ in range(_TRIALS)) / repeats
+        best = max(best, 2 * size**3 / seconds / TERA)
+        del multiply  # its matrices go before the next are made
+        if seconds > _LARGE_ENOUGH_SECONDS:
+            break
+    _store(_file(hardware, dtype), best, hardware, dtype)
+    return best
+
+
+def _time(multiply: Callable[[int], None], repeats: int) -> float:
+    start = time.perf_counter()
+    multiply(repeats)
+    return time.perf_counter() - start
+
+
+def cached_peak(hardware: Hardware, dtype: str) -> float | None:
+    """None if the cache has no figure for this very device, or a stale or damaged one."""
+    file = _file(hardware, dtype)
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        tflops = float(json.loads(file.read_bytes())["tflops"])
+        if 0 < tflops < math.inf and time.time() - file.stat().st_mtime < _CACHE_SECONDS:
+            return tflops
+    return _measured.get(file)
+
+
+def forget(peaks: Iterable[DevicePeak]) -> None:
+    """Take these very figures out of the cache, so that the next run measures again."""
+    wrong = [(peak.device, peak.dtype, peak.tflops) for peak in peaks if peak.method == "measured"]
+    for file in _folder().glob("peak-*.json") if wrong else ():
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            entry = json.loads(file.read_bytes())
+            if (entry["device"], entry["dtype"], entry["tflops"]) in wrong:
+                file.unlink()
+
+
+def _folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "steptally")
+
+
+def _file(hardware: Hardware, dtype: str) -> Path:
+    """One file for each figure, so that processes never overwrite each other's."""
+    key = hashlib.sha256(repr((hardware.name, hardware.setup, dtype)).encode()).hexdigest()[:16]
+    return _folder() / f"peak-{key}.json"
+
+
+def _store(file: Path, tflops: float, hardware: Hardware, dtype: str) -> None:
+    entry = {"device": hardware.name, "setup": hardware.setup, "dtype": dtype, "tflops": tflops}
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft = file.with_suffix(f".{os.getpid()}")
+        draft.write_text(json.dumps(entry), encoding="utf-8")
+        draft.replace(file)
+    except OSError:
+        _measured[file] = tflops

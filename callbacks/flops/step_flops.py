@@ -1,0 +1,110 @@
+"""Collects a step's FLOPs from an adapter's counter, and finds the peaks to hold them against."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from steptally import names
+from steptally.callbacks.backend import Hardware
+from steptally.callbacks.flops import measured_peak
+from steptally.callbacks.guard import FLOPS, PEAKS
+from steptally.callbacks.options import Options
+from steptally.callbacks.recorder import Recorder
+from steptally.flops import Flops, blend
+from steptally.peaks import listed_peak
+from steptally.rows import DevicePeak
+from steptally.text import printable
+
+_OVERRIDE = "Pass flops_per_step= to give the count yourself."
+_ANY_DTYPE = "any"
+_NO_STEP = Flops()
+
+
+class FlopMeter:
+    """The calls are any number of `add`, then `end_step`."""
+
+    def __init__(
+        self, options: Options, recorder: Recorder, hardware: Callable[[], Hardware]
+    ) -> None:
+        self._given = options.flops_per_step
+        self._given_peak = options.peak_tflops
+        self._recorder = recorder
+        self._guard = recorder.aggregator.guard
+        self._hardware = hardware
+        self._parts: list[Flops | None] = []
+        self._fixed: Flops | None = None
+        self._usual = _NO_STEP  #: the last step's, which has nothing new if it comes again
+        self._dtypes: set[str] = set()
+        self._opaque: set[str] = set()
+        self._newly_opaque: set[str] = set()
+        if self._given is not None and self._given_peak is not None:
+            self._fixed = Flops({_ANY_DTYPE: self._given}, None)
+
+    @property
+    def needs_counts(self) -> bool:
+        """With `flops_per_step=`, one step is still counted, for the dtypes that it runs in."""
+        return self._fixed is None
+
+    def add(self, flops: Flops | None) -> None:
+        """Work of the current step; None for work of unknown size."""
+        self._parts.append(flops)
+
+    def counted(self, opaque: Iterable[str] = ()) -> None:
+        """Counting has slowed the current step, and has met these kernels with no formula."""
+        self._recorder.flag(names.COUNTING)
+        self._newly_opaque |= set(opaque) - self._opaque
+
+    def note(self, text: str) -> None:
+        """Something about the count, which is of no interest where the user gave that."""
+        if self._given is None:
+            self._guard.note(text)
+
+    def end_step(self) -> Flops | None:
+        parts, self._parts = self._parts, []
+        if len(parts) == 1 and parts[0] is self._usual and FLOPS not in self._guard.failed:
+            return self._usual
+        known = [part for part in parts if part is not None]
+        flops = None
+        if known and len(known) == len(parts) and FLOPS not in self._guard.failed:
+            flops = known[0] if len(known) == 1 else blend((1, part) for part in known)
+        if self._given is not None:
+            flops = self._fixed = self._fixed or self._spread(self._given, flops)
+        elif self._newly_opaque:
+            self._report_opaque()
+        for dtype in flops.dtypes if flops is not None else ():
+            if dtype not in self._dtypes:
+                self._dtypes.add(dtype)
+                self._guard.call(PEAKS, self._find_peak, dtype)
+        self._usual = flops or _NO_STEP
+        return flops
+
+    def _spread(self, given: float, counted: Flops | None) -> Flops:
+        if counted is not None and counted.total:
+            return Flops(counted.scaled(given / counted.total).model, None)
+        dtype = self._guard.call(PEAKS, lambda: self._hardware().usual_dtype())
+        return Flops({dtype or _ANY_DTYPE: given}, None)
+
+    def _report_opaque(self) -> None:
+        found, self._newly_opaque = self._newly_opaque, set()
+        say = self._guard.note if self._opaque else self._guard.warn
+        self._opaque |= found
+        say(
+            f"FLOPs and MFU leave out any matrix work in {printable(', '.join(sorted(found)))}, "
+            f"which cannot be counted. {_OVERRIDE}"
+        )
+
+    def _find_peak(self, dtype: str) -> None:
+        if self._given_peak is not None:
+            peak = DevicePeak(dtype, self._given_peak, "given")
+        else:
+            hardware = self._hardware()
+            stated = listed_peak(hardware.name, dtype) if hardware.whole else None
+            if stated is not None:
+                peak = DevicePeak(dtype, stated.tflops, "listed", hardware.name, stated.source)
+            else:
+                tflops = measured_peak.cached_peak(hardware, dtype)
+                if tflops is None:
+                    with self._recorder.pause(names.PEAK_BENCHMARK):
+                        tflops = measured_peak.measure_peak(hardware, dtype)
+                peak = DevicePeak(dtype, tflops, "measured", hardware.name)
+        self._recorder.aggregator.add(peak)

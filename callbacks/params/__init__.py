@@ -1,0 +1,1 @@
+"""Parameters: their counts, learning rates and gradients, and whether they really train."""

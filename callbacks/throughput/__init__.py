@@ -1,0 +1,1 @@
+"""Samples and tokens, and their rates."""

@@ -1,0 +1,1 @@
+"""Step time and its phases, compilations, and profiles."""

@@ -1,0 +1,61 @@
+"""loss, learning_rate, gradient_norm and peak_memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from steptally import names
+from steptally.callbacks.measurement import Ratio, known
+from steptally.rows import End, Row, Step
+
+
+class Training:
+    """A window has the mean loss and gradient norm; the whole run has the last ones."""
+
+    def __init__(self) -> None:
+        self._means = {names.LOSS: Ratio(), names.GRADIENT_NORM: Ratio()}
+        self._last: dict[str, float | None] = {}
+        self._rates: Mapping[str, float] = {}
+        self._peak_memory: int | None = None
+        self._stepped = False
+
+    def add(self, row: Row) -> None:
+        if isinstance(row, End) and row.peak_memory is not None:
+            self._add_peak(row.peak_memory)
+
+    def add_steps(self, steps: Sequence[Step], ordinary: Sequence[Step]) -> None:
+        self._stepped = True
+        self._rates = steps[-1].learning_rates or {}
+        if peaks := [step.peak_memory for step in steps if step.peak_memory is not None]:
+            self._add_peak(max(peaks))
+        losses = [step.loss for step in steps if step.loss is not None]
+        norms = [step.gradient_norm for step in steps if step.gradient_norm is not None]
+        for name, values in ((names.LOSS, losses), (names.GRADIENT_NORM, norms)):
+            if values:
+                self._means[name].add(values)
+                self._last[name] = values[-1]
+
+    def _add_peak(self, peak: int) -> None:
+        # The user may reset the device's statistics; the peak of the run does not fall.
+        self._peak_memory = max(peak, self._peak_memory or 0)
+
+    def metrics(self, whole_run: bool) -> dict[str, float]:
+        if whole_run:
+            metrics = dict(self._last)
+        else:
+            metrics = {name: mean.value(False) for name, mean in self._means.items()}
+        if len(distinct := set(self._rates.values())) == 1:
+            metrics[names.LEARNING_RATE] = distinct.pop()
+        else:
+            metrics |= {f"{names.LEARNING_RATE}/{g}": rate for g, rate in self._rates.items()}
+        metrics[names.PEAK_MEMORY] = self._peak_memory
+        return known(metrics)
+
+    def next_window(self) -> None:
+        for mean in self._means.values():
+            mean.next_window()
+
+    def notes(self) -> list[str]:
+        if self._stepped and names.LOSS not in self._last:
+            return ["loss is absent: no step returned a single number, or gave one to tally.log."]
+        return []
