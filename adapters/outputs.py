@@ -26,7 +26,7 @@ from steptally.loggers.choice import CONSOLE, distinct, label, open_writer
 from steptally.loggers.console import progress_line, write_lines
 from steptally.loggers.delivery import Delivery
 from steptally.record import RUNS_FOLDER, RecordWriter, new_run_id
-from steptally.rows import Report
+from steptally.rows import LogEntry
 from steptally.text import several
 
 #: How long the loggers together may take to finish, once training has ended.
@@ -135,7 +135,7 @@ class Outputs:
                 opened[name] = partial(self._send, self._deliveries[-1])
         return opened
 
-    def _send(self, delivery: Delivery, report: Report) -> None:
+    def _send(self, delivery: Delivery, report: LogEntry) -> None:
         delivery.send(report)
         self._warn_of_trouble(delivery)
 
@@ -169,7 +169,7 @@ class Outputs:
             self._guard.call(PRINTING, self._print_summary, aggregator)
 
     def _print_summary(self, aggregator: Aggregator) -> None:
-        write_lines(summary_table(aggregator.summary(), self._record_folder))
+        write_lines(summary_table(aggregator.summary(), self._record_folder, aggregator.gauges))
         if found := self._guard.call(FINDINGS, self._findings, aggregator):
             write_lines(f"steptally: {several(len(found), 'finding')}\n{findings_text(found)}")
 

@@ -11,6 +11,7 @@ from steptally.callbacks.budget.measurement import Progress
 from steptally.callbacks.findings.evidence import Evidence
 from steptally.callbacks.flops import measured_peak
 from steptally.callbacks.flops.measurement import FlopRates
+from steptally.callbacks.gauge_totals import GaugeTotals
 from steptally.callbacks.guard import Guard
 from steptally.callbacks.measurement import Measurement, ordinary_steps
 from steptally.callbacks.options import Part
@@ -18,8 +19,9 @@ from steptally.callbacks.params.measurement import Weights
 from steptally.callbacks.throughput.measurement import Throughput
 from steptally.callbacks.timing.measurement import Timing
 from steptally.callbacks.training import Training
+from steptally.gauges import declared_gauges
 from steptally.record import RecordWriter
-from steptally.rows import Note, Report, Row, Span, Start, Step
+from steptally.rows import LogEntry, Note, Row, Span, Start, Step
 
 RECORD = "the run record"
 FINDINGS = "looking for findings"
@@ -32,10 +34,11 @@ _MEASUREMENTS: list[tuple[str, Part, Callable[[], Measurement]]] = [
     ("throughput", Part.THROUGHPUT, Throughput),
     ("progress", Part.PROGRESS, Progress),
     ("training", Part.TRAINING, Training),
+    ("gauge", Part.TRAINING, GaugeTotals),
     ("utilization", Part.FLOPS, FlopRates),
 ]
 
-Logger = Callable[[Report], None]
+Logger = Callable[[LogEntry], None]
 
 
 def measurements_for(parts: Part) -> dict[str, Measurement]:
@@ -61,6 +64,7 @@ class Aggregator:
         self.parts = parts
         self.guard = guard
         self.record = record
+        self.gauges = declared_gauges()
         self._measurements = measurements_for(parts)
         self._symptoms = Evidence()
         self._held: list[Step] = []  #: until the measurements are asked, or another row comes
@@ -82,7 +86,7 @@ class Aggregator:
                 if not isinstance(row, Span) or row.pause:  # a phase's place does not matter
                     self._catch_up()
                 if isinstance(row, Start):
-                    self._steps = row.step
+                    self._steps, self.gauges = row.step, declared_gauges(row)
                 for name, measurement in self._measurements.items():
                     call(name, measurement.add, row)
                 call(FINDINGS, self._symptoms.add, row)
@@ -123,7 +127,7 @@ class Aggregator:
         step, self._unlogged = self._unlogged, None
         if step is None:
             return
-        report = Report(step.step, step.axis, self.metrics(whole_run=False))
+        report = LogEntry(step.step, step.axis, self.metrics(whole_run=False))
         for name, measurement in self._measurements.items():
             self.guard.call(name, measurement.next_window)
             if isinstance(measurement, FlopRates):

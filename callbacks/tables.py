@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from steptally import names
 from steptally.counts import ParamCount
 from steptally.flops import TERA
-from steptally.text import figure, flop, printable, seconds
+from steptally.gauges import MEMORY_GAUGES
+from steptally.rows import GaugeInfo
+from steptally.text import figure, flop, printable, quantity, seconds
 
 Line = tuple[str, str, str]
 
@@ -47,7 +49,11 @@ def parameter_table(count: ParamCount, title: str = "parameters") -> str:
     return text
 
 
-def summary_table(summary: Mapping[str, Any], record: str | None = None) -> str:
+def summary_table(
+    summary: Mapping[str, Any],
+    record: str | None = None,
+    gauges: Sequence[GaugeInfo] = MEMORY_GAUGES,
+) -> str:
     title = f"{summary['steps']:,} step{'' if summary['steps'] == 1 else 's'}"
     if names.EPOCH in summary:
         title += f", ending at epoch {round(summary[names.EPOCH], 3):g}"
@@ -57,12 +63,16 @@ def summary_table(summary: Mapping[str, Any], record: str | None = None) -> str:
     lines += _time_lines(summary) + throughput_lines(summary) + flop_lines(summary)
     if names.LOSS in summary:
         lines.append(("loss", f"{summary[names.LOSS]:.4g}", "in the last step"))
-    if names.PEAK_MEMORY in summary:
-        lines.append(("peak memory", f"{figure(summary[names.PEAK_MEMORY] / 2**30)} GiB", ""))
+    lines += [_gauge_line(g, summary[g.name]) for g in gauges if g.logged and g.name in summary]
     text = [table(title, lines)]
     if record is not None:
         text.append(f"  record: {printable(record)}")
     return "\n".join([*text, *map(note_text, summary["notes"])])
+
+
+def _gauge_line(gauge: GaugeInfo, value: float) -> Line:
+    shown = f"{figure(value / 2**30)} GiB" if gauge.unit == "bytes" else quantity(value, gauge.unit)
+    return gauge.label, shown, "on average" if gauge.combine == "mean" else ""
 
 
 def note_text(note: str, mark: str = "  note: ") -> str:

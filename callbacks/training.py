@@ -1,4 +1,4 @@
-"""loss, learning_rate, gradient_norm and peak_memory."""
+"""loss, learning_rate and gradient_norm."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from steptally import names
 from steptally.callbacks.measurement import Ratio, known
-from steptally.rows import End, Row, Step
+from steptally.rows import Row, Step
 
 
 class Training:
@@ -16,28 +16,20 @@ class Training:
         self._means = {names.LOSS: Ratio(), names.GRADIENT_NORM: Ratio()}
         self._last: dict[str, float | None] = {}
         self._rates: Mapping[str, float] = {}
-        self._peak_memory: int | None = None
         self._stepped = False
 
     def add(self, row: Row) -> None:
-        if isinstance(row, End) and row.peak_memory is not None:
-            self._add_peak(row.peak_memory)
+        pass
 
     def add_steps(self, steps: Sequence[Step], ordinary: Sequence[Step]) -> None:
         self._stepped = True
         self._rates = steps[-1].learning_rates or {}
-        if peaks := [step.peak_memory for step in steps if step.peak_memory is not None]:
-            self._add_peak(max(peaks))
         losses = [step.loss for step in steps if step.loss is not None]
         norms = [step.gradient_norm for step in steps if step.gradient_norm is not None]
         for name, values in ((names.LOSS, losses), (names.GRADIENT_NORM, norms)):
             if values:
                 self._means[name].add(values)
                 self._last[name] = values[-1]
-
-    def _add_peak(self, peak: int) -> None:
-        # The user may reset the device's statistics; the peak of the run does not fall.
-        self._peak_memory = max(peak, self._peak_memory or 0)
 
     def metrics(self, whole_run: bool) -> dict[str, float]:
         if whole_run:
@@ -48,7 +40,6 @@ class Training:
             metrics[names.LEARNING_RATE] = distinct.pop()
         else:
             metrics |= {f"{names.LEARNING_RATE}/{g}": rate for g, rate in self._rates.items()}
-        metrics[names.PEAK_MEMORY] = self._peak_memory
         return known(metrics)
 
     def next_window(self) -> None:

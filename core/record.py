@@ -3,36 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import json
 import math
 import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
+
+import msgspec
 
 from steptally import __version__
 from steptally.appender import Appender
 from steptally.counts import ParamCount
-from steptally.rows import Compilation, DevicePeak, End, Note, Row, Span, Stall, Start, Step
+from steptally.rows import Header, Row, Span, Start, Step
 
 FORMAT_VERSION = 1
 #: In a log folder. Not "steptally": that may be the script's folder, where it could be imported.
 RUNS_FOLDER = "steptally-runs"
 KINDS: dict[type, str] = {
-    Start: "start",
-    Step: "step",
-    Span: "span",
-    ParamCount: "weights",
-    Compilation: "compile",
-    DevicePeak: "peak",
-    Stall: "stall",
-    Note: "note",
-    End: "end",
+    row: "weights" if row is ParamCount else row.__struct_config__.tag for row in get_args(Row)
 }
+#: Ten times quicker than `json`, which is left with the rows that this would spell otherwise.
+_encode_lines = msgspec.json.Encoder().encode_lines
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
@@ -67,26 +62,32 @@ class RecordWriter:
             except FileExistsError:
                 attempt += 1
         self.attempt = attempt
-        header = {
-            "kind": "header",
-            "format": FORMAT_VERSION,
-            "steptally": __version__,
-            "run": run,
-            "attempt": attempt,
-            "host": socket.gethostname(),
-            "process": os.getpid(),
-            "thread": threading.current_thread().name,
-            "rank": rank,
-            "world_size": world_size,
-            "wall_time": time.time(),
-            "setup": dict(setup or {}),
-        }
-        self._quick_line = _quick_encoder()
-        self._file.add(f"{_encode(header)}\n".encode())
+        header = Header(
+            format=FORMAT_VERSION,
+            steptally=__version__,
+            run=run,
+            attempt=attempt,
+            host=socket.gethostname(),
+            process=os.getpid(),
+            thread=threading.current_thread().name,
+            rank=rank,
+            world_size=world_size,
+            wall_time=time.time(),
+            setup=dict(setup or {}),
+        )
+        self._file.add(f"{_encode({'kind': 'header', **header._asdict()})}\n".encode())
 
     def write(self, row: Row) -> None:
-        line = self._quick_line(row) if isinstance(row, Step) else None
-        self._file.add((line or _line(row)) + b"\n")
+        is_plain = isinstance(row, Step) or (isinstance(row, Span) and row.thread is not None)
+        self._file.add((is_plain and _plain_lines([row])) or _line(row))
+
+    def write_steps(self, steps: Sequence[Step]) -> None:
+        """Append many steps, in the same few calls however many they are."""
+        if lines := _plain_lines(steps):
+            self._file.add(lines)
+        else:
+            for step in steps:
+                self.write(step)
 
     def flush(self) -> None:
         self._file.flush()
@@ -95,35 +96,27 @@ class RecordWriter:
         self._file.close()
 
 
+def _plain_lines(rows: Sequence[Row]) -> bytes | None:
+    """The rows as lines, or None if one has a NaN, an infinity, or text that is not ASCII."""
+    try:
+        lines = _encode_lines(rows)
+    except (TypeError, ValueError):
+        return None
+    return lines if lines.isascii() and b"null" not in lines else None  # null is msgspec's NaN
+
+
 def _line(row: Row) -> bytes:
     fields = dataclasses.asdict(row) if isinstance(row, ParamCount) else row._asdict()
+    if isinstance(row, Start):
+        fields["gauges"] = msgspec.to_builtins(row.gauges)
     line = {"kind": KINDS[type(row)]}
     line.update({name: value for name, value in fields.items() if value is not None})
     if not isinstance(row, Step):
         line.setdefault("thread", threading.current_thread().name)
     try:
-        return _encode(line).encode()
+        return f"{_encode(line)}\n".encode()
     except ValueError:
-        return _encode(spell_non_finite(line)).encode()
-
-
-@functools.cache
-def _quick_encoder() -> Callable[[Step], bytes | None]:
-    """Ten times quicker than `json`, to which it leaves any step that it would spell otherwise."""
-    import msgspec
-
-    fields = [(name, Any, None) for name in Step._fields]
-    shape = msgspec.defstruct("step", fields, omit_defaults=True, tag_field="kind", tag=KINDS[Step])
-    encode = msgspec.json.Encoder().encode
-
-    def quick_line(step: Step) -> bytes | None:
-        try:
-            line = encode(shape(*step))
-        except (TypeError, ValueError):
-            return None
-        return line if line.isascii() and b"null" not in line else None  # null is its NaN
-
-    return quick_line
+        return f"{_encode(spell_non_finite(line))}\n".encode()
 
 
 def spell_non_finite(value: Any) -> Any:

@@ -1,131 +1,206 @@
-"""The finished facts of a run. Measurements read them, and the run record stores them.
+"""The rows of a run. Measurements read them, and the run record is written and read as them.
 
 Times are seconds, and `start` and `end` count from the start of the attempt. None stands for
-unknown. docs/record.md describes each field.
+unknown. The reader checks each line against the annotations here, and docs/record.md describes
+each field.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+
+from msgspec import Meta, Struct, ValidationError, field, structs
 
 from steptally.counts import ParamCount
 
+#: Numbers are bounded so that an array can hold each, and no sum of them overflows.
+Int = Annotated[int, Meta(ge=-(2**62), le=2**62)]
+Float = Annotated[float, Meta(ge=-1e100, le=1e100)]
+if TYPE_CHECKING:
+    AnyFloat = float
+else:  # JSON has these three only as text, which the reader turns back into floats
+    AnyFloat = float | Literal["nan", "inf", "-inf"]
 
-class Start(NamedTuple):
+R = TypeVar("R", bound="_Row")
+
+
+def _always_written(default: Any) -> Any:
+    """A default that the record spells out, since msgspec omits only the plain ones."""
+    return field(default_factory=lambda: default)
+
+
+def _required(name: str) -> Any:
+    """A field with no default after one that has a default, which msgspec cannot declare."""
+
+    def refuse() -> None:
+        raise ValidationError(f"Object missing required field `{name}`")
+
+    return field(default_factory=refuse)
+
+
+class _Row(
+    Struct,
+    frozen=True,
+    gc=False,
+    tag_field="kind",
+    omit_defaults=True,
+    forbid_unknown_fields=True,  # the reader skips them itself, once it has checked their depth
+):
+    def _replace(self: R, **changes: Any) -> R:
+        return structs.replace(self, **changes)
+
+    def _asdict(self) -> dict[str, Any]:
+        return structs.asdict(self)
+
+
+class Header(_Row, frozen=True, kw_only=True, tag="header"):
+    """A file's first line, which says who wrote it."""
+
+    format: int
+    steptally: str | None = None
+    run: str
+    attempt: Int
+    host: str
+    process: Int
+    thread: str | None = None
+    rank: Int
+    world_size: Int
+    wall_time: Float
+    setup: Mapping[str, Any] | None = None
+
+
+class GaugeInfo(Struct, frozen=True):
+    """What the record says of a gauge, which is a value that is read in some steps."""
+
+    name: str
+    unit: str  #: "bytes", "ratio", "s", "count", or a symbol such as "W"
+    combine: str  #: how readings become one value: "max", "mean" or "last"
+    logged: bool  #: whether the loggers and `summary()` get that value
+
+    @property
+    def label(self) -> str:
+        """The name as a table or a chart shows it."""
+        return self.name.replace("_", " ")
+
+
+class Start(_Row, frozen=True, tag="start"):
     """The first row: the totals that an earlier attempt left, and what is known up front.
 
     Before the first step another may follow, which replaces it.
     """
 
-    step: int = 0
-    samples: int | None = 0
-    tokens: int | None = 0
-    replicas: int = 1  #: the data-parallel size
-    validation_time: float | None = None  #: of one validation, as far as a trial run can tell
+    step: Int = 0
+    samples: Int | None = 0
+    tokens: Int | None = 0
+    replicas: Int = 1  #: the data-parallel size
+    validation_time: Float | None = None  #: of one validation, as far as a trial run can tell
     #: True where no schedule of validations is known, so pauses are expected at their rate so far
     pauses_recur: bool | None = None
-    wall_time: float | None = None  #: the Unix time from which `start` and `end` count
+    wall_time: Float | None = None  #: the Unix time from which `start` and `end` count
     parts: tuple[str, ...] | None = None  #: what is measured; None for everything
+    gauges: tuple[GaugeInfo, ...] | None = None  #: besides those of memory, which every run has
 
 
-class Step(NamedTuple):
+class Step(_Row, frozen=True, tag="step"):
     """One update of the weights on one rank."""
 
-    step: int  #: counted from 1 over the whole run
-    axis: int  #: the step's place on the loggers' x-axis
-    flags: tuple[str, ...] = ()  #: any flag keeps the step out of the averages of time
-    start: float | None = None
-    end: float | None = None
-    time: float | None = None  #: from start to end, less the pauses and the rest
-    phases: Mapping[str, float] | None = None
-    user_phases: Mapping[str, float] | None = None
-    batches: int = 1
-    samples: int | None = None
-    tokens: int | None = None
-    loss: float | None = None
+    step: Int  #: counted from 1 over the whole run
+    axis: Int  #: the step's place on the loggers' x-axis
+    flags: tuple[str, ...] = _always_written(())  #: any flag keeps it out of the averages of time
+    start: Float | None = None
+    end: Float | None = None
+    time: Float | None = None  #: from start to end, less the pauses and the rest
+    phases: Mapping[str, Float] | None = None
+    user_phases: Mapping[str, Float] | None = None
+    batches: Int = _always_written(1)
+    samples: Int | None = None
+    tokens: Int | None = None
+    loss: AnyFloat | None = None
     learning_rates: Mapping[str, float] | None = None
-    gradient_norm: float | None = None
-    peak_memory: int | None = None
-    epoch: float | None = None
-    progress: float | None = None
-    steps_left: int | None = None
-    validations_left: int | None = None
-    flops: Mapping[str, float] | None = None  #: the model's on one device, by dtype
-    recomputed_flops: Mapping[str, float] | None = None
-    module_flops: Mapping[str, float] | None = None
-    wait: float | None = None  #: the part of backward after this rank's gradients were computed
-    barrier: float | None = None  #: the part of other in the framework's own collectives
-    rest: float | None = None  #: outside the loop, from start to end, less the pauses
-    memory: int | None = None  #: bytes in use on the device; the process's on a CPU
-    host_memory: int | None = None  #: the process's bytes, where the device is no CPU
+    gradient_norm: AnyFloat | None = None
+    peak_memory: Int | None = None
+    epoch: Float | None = None
+    progress: Float | None = None
+    steps_left: Int | None = None
+    validations_left: Int | None = None
+    flops: Mapping[str, Float] | None = None  #: the model's on one device, by dtype
+    recomputed_flops: Mapping[str, Float] | None = None
+    module_flops: Mapping[str, Float] | None = None
+    wait: Float | None = None  #: the part of backward after this rank's gradients were computed
+    barrier: Float | None = None  #: the part of other in the framework's own collectives
+    rest: Float | None = None  #: outside the loop, from start to end, less the pauses
+    memory: Int | None = None  #: bytes in use on the device; the process's on a CPU
+    host_memory: Int | None = None  #: the process's bytes, where the device is no CPU
+    gauges: Mapping[str, Int | Float] | None = None  #: the readings with no field of their own
 
 
-class Span(NamedTuple):
+class Span(_Row, frozen=True, tag="span"):
     """One pause, one of the user's phases, or one interval of a timer."""
 
     name: str
     pause: bool
-    parent: str | None
-    start: float
-    end: float
-    time: float  #: from start to end, less the pauses inside it; a timer keeps those
+    parent: str | None = None
+    start: Float = _required("start")
+    end: Float = _required("end")
+    time: Float = _required("time")  #: less the pauses inside it; a timer keeps those
     thread: str | None = None
     timer: bool | None = None
     resting: bool | None = None  #: True if the training thread began it outside the loop
 
 
-class Compilation(NamedTuple):
+class Compilation(_Row, frozen=True, tag="compile"):
     """A function of the step was compiled."""
 
-    step: int
+    step: Int
     function: str
-    time: float  #: on the host
+    time: Float  #: on the host
     cause: str | None = None  #: what had changed; None for the function's first compilation
 
 
-class DevicePeak(NamedTuple):
+class DevicePeak(_Row, frozen=True, tag="peak"):
     """The peak for one dtype. It comes before the first step that uses the dtype."""
 
     dtype: str
-    tflops: float
-    method: Literal["listed", "measured", "given"]
+    tflops: Float
+    method: str  #: "listed", "measured" or "given"; a later release may have more
     device: str | None = None
     source: str | None = None  #: of a listed peak
 
 
-class Stall(NamedTuple):
+class Stall(_Row, frozen=True, tag="stall"):
     """Trainable weights that did not train in a sample of steps.
 
     A later row of the same cause replaces it, and withdraws it if it has no weights.
     """
 
-    cause: Literal["no_gradient", "rounding"]
-    step: int  #: the last step that was sampled
-    steps: int  #: how many were
-    weights: int  #: the full size of the tensors
-    tensors: int
+    cause: str  #: "no_gradient" or "rounding"; a later release may have more
+    step: Int  #: the last step that was sampled
+    steps: Int  #: how many were
+    weights: Int  #: the full size of the tensors
+    tensors: Int
     names: tuple[str, ...] = ()  #: of the tensors; only the first, if they are many
     dtype: str | None = None  #: in which the updates round away
-    moved: float | None = None  #: the share of their sampled elements that changed
+    moved: Float | None = None  #: the share of their sampled elements that changed
 
 
-class Note(NamedTuple):
+class Note(_Row, frozen=True, tag="note"):
     text: str
 
 
-class End(NamedTuple):
+class End(_Row, frozen=True, tag="end"):
     """The last row. A killed run has none."""
 
     completed: bool  #: False after an exception
-    end: float | None = None
-    peak_memory: int | None = None
+    end: Float | None = None
+    peak_memory: Int | None = None
+    gauges: Mapping[str, Int | Float] | None = None
 
 
 Row = Start | Step | Span | ParamCount | Compilation | DevicePeak | Stall | Note | End
 
 
-class Report(NamedTuple):
+class LogEntry(Struct, frozen=True):
     """What the loggers get at one logging step, under bare canonical names."""
 
     step: int

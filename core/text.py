@@ -29,6 +29,16 @@ def size(value: float) -> str:
     return f"{figure(value / 2**30)} GiB" if value >= 2**30 else f"{figure(value / 2**20)} MiB"
 
 
+def quantity(value: float, unit: str) -> str:
+    """A value with its unit, which is one of those that a gauge may have."""
+    if unit == "bytes":
+        return size(value)
+    if unit == "ratio":
+        return f"{value:.1%}"
+    number = f"{value:,}" if isinstance(value, int) else figure(value)
+    return number if unit in ("count", "") else f"{number} {printable(unit)}"
+
+
 def several(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

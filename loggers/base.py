@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from steptally.errors import ConfigError
 from steptally.names import PREFIX
-from steptally.rows import Report
+from steptally.rows import LogEntry
 
 
 def _nothing(completed: bool) -> None:
@@ -20,7 +20,7 @@ def _nothing(completed: bool) -> None:
 class Writer(NamedTuple):
     """A logger that is open for one run. Both functions are called in that logger's own thread."""
 
-    write: Callable[[Report], None]
+    write: Callable[[LogEntry], None]
     close: Callable[[bool], None] = _nothing  #: takes False after an exception
 
 
@@ -32,7 +32,7 @@ class Destination(Protocol):
         """Called in the training thread of process 0. `folder` is the run's own."""
 
 
-def prefixed(report: Report) -> dict[str, float]:
+def prefixed(report: LogEntry) -> dict[str, float]:
     return {PREFIX + name: value for name, value in report.metrics.items()}
 
 

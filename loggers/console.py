@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from steptally.rows import Report
+from steptally.rows import LogEntry
 from steptally.text import progress_text
 
 
@@ -14,5 +14,5 @@ def write_lines(text: str) -> None:
     sys.stdout.flush()
 
 
-def progress_line(report: Report) -> str:
+def progress_line(report: LogEntry) -> str:
     return progress_text(report.step, report.metrics)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from steptally.loggers.base import Writer, prefixed
-from steptally.rows import Report
+from steptally.rows import LogEntry
 
 _STEP = "step"
 
@@ -45,7 +45,7 @@ class _Table:
             )
         return columns
 
-    def append(self, report: Report) -> None:
+    def append(self, report: LogEntry) -> None:
         row = {_STEP: report.axis, **prefixed(report)}
         columns = self._read_columns()  # each time, since another run may share the file
         new = [name for name in row if name not in columns]

@@ -7,7 +7,7 @@ import threading
 from collections import deque
 
 from steptally.loggers.base import Writer
-from steptally.rows import Report
+from steptally.rows import LogEntry
 
 CAPACITY = 1000
 
@@ -20,7 +20,7 @@ class Delivery:
         #: The first thing that went wrong.
         self.trouble: str | None = None
         self._writer = writer
-        self._queue: deque[Report] = deque(maxlen=CAPACITY)
+        self._queue: deque[LogEntry] = deque(maxlen=CAPACITY)
         # Not a Condition, which Ctrl-C in the training thread can leave locked or deaf.
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._sent = self._written = 0
@@ -29,7 +29,7 @@ class Delivery:
         self._thread = threading.Thread(target=self._work, name=f"steptally {name}", daemon=True)
         self._thread.start()
 
-    def send(self, report: Report) -> None:
+    def send(self, report: LogEntry) -> None:
         if len(self._queue) == CAPACITY:
             self._blame(f"is {CAPACITY:,} reports behind, so its oldest are dropped")
         self._sent += 1

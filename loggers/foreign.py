@@ -6,7 +6,7 @@ from typing import Any
 
 from steptally.loggers.base import Writer, prefixed
 from steptally.loggers.ml_diagnostics import entries
-from steptally.rows import Report
+from steptally.rows import LogEntry
 
 
 def writer_for(logger: Any) -> Writer | None:
@@ -25,7 +25,7 @@ def writer_for(logger: Any) -> Writer | None:
     # The SummaryWriter of torch or tensorboardX, or that of Flax.
     if (add := getattr(logger, "add_scalar", getattr(logger, "scalar", None))) is not None:
 
-        def add_each(report: Report) -> None:
+        def add_each(report: LogEntry) -> None:
             for name, value in prefixed(report).items():
                 add(name, value, report.axis)
 
@@ -36,7 +36,7 @@ def writer_for(logger: Any) -> Writer | None:
 
 
 def _lightning(logger: Any) -> Writer:
-    def write(report: Report) -> None:
+    def write(report: LogEntry) -> None:
         logger.log_metrics(prefixed(report), step=report.axis)
         if hasattr(logger, "save"):  # as the Trainer does, so that a killed run keeps its rows
             logger.save()

@@ -11,7 +11,7 @@ from typing import Any
 from steptally import names
 from steptally.errors import warn
 from steptally.loggers.base import Writer, require
-from steptally.rows import Report
+from steptally.rows import LogEntry
 
 _SDK = "google_cloud_mldiagnostics"
 
@@ -46,7 +46,7 @@ class MLDiagnostics:
         return Writer(lambda report: sdk.metrics.record_metrics(entries(report)))
 
 
-def entries(report: Report) -> list[dict[str, Any]]:
+def entries(report: LogEntry) -> list[dict[str, Any]]:
     """The argument of the SDK's `record_metrics`."""
     found = []
     for name, value in report.metrics.items():

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from steptally.loggers.base import Writer, prefixed, require
-from steptally.rows import Report
+from steptally.rows import LogEntry
 
 _LONGEST_NAME = 250
 _DEFAULT_EXPERIMENT = "0"
@@ -44,7 +44,7 @@ class _Run:
         self._ours = run_id is None
         self._client: Any = None
 
-    def write(self, report: Report) -> None:
+    def write(self, report: LogEntry) -> None:
         import mlflow
         from mlflow.entities import Metric
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from steptally.loggers.base import Writer, prefixed, require
-from steptally.rows import Report
+from steptally.rows import LogEntry
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class TensorBoard:
 
         events = EventFileWriter(os.path.expanduser(folder if self.folder is None else self.folder))
 
-        def write(report: Report) -> None:
+        def write(report: LogEntry) -> None:
             event = Event(wall_time=time.time(), step=report.axis)
             for name, value in prefixed(report).items():
                 event.summary.value.add(tag=name, simple_value=value)

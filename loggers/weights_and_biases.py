@@ -9,7 +9,7 @@ from typing import Any
 
 from steptally.loggers.base import Writer, prefixed, require
 from steptally.names import PREFIX
-from steptally.rows import Report
+from steptally.rows import LogEntry
 
 AXIS = f"{PREFIX}step"
 _MOST_HELD = 32
@@ -42,12 +42,12 @@ class _History:
     def __init__(self, run: Any, ours: bool) -> None:
         self._run = run
         self._ours = ours
-        self._held: deque[Report] = deque()
+        self._held: deque[LogEntry] = deque()
         self._joined: int | None = None
         run.define_metric(AXIS, hidden=True)
         run.define_metric(f"{PREFIX}*", step_metric=AXIS)
 
-    def write(self, report: Report) -> None:
+    def write(self, report: LogEntry) -> None:
         self._held.append(report)
         while self._held:
             row = self._run.step

@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "analysis": {"analysis", "callbacks"},
 }
 LIBRARIES = {
-    "core": {"msgspec"},  # by the record, once a run starts
+    "core": {"msgspec"},  # by the rows, which `import steptally` does not load
     "loggers": {"mlflow", "tensorboard", "wandb"},  # each by its own logger, once a run starts
     "analysis": {"msgspec", "numpy", "plotly"},
 }
@@ -44,10 +44,12 @@ def test_a_lower_layer_imports_no_framework_and_nothing_above_it(layer):
 
 def test_importing_steptally_and_its_idle_entry_point_loads_no_framework():
     code = """
-import sys, steptally, steptally.callbacks.recorder, steptally.loggers
+import sys, steptally
 from steptally.adapters.autostart import lightning_callbacks
 assert lightning_callbacks() == []
 list(steptally.EpochSampler(4, rank=1, world_size=2))
+assert "msgspec" not in sys.modules
+import steptally.callbacks.recorder, steptally.loggers
 steptally.loggers.TensorBoard(), steptally.loggers.WandB(), steptally.loggers.MLflow()
 heavy = {"torch", "lightning", "pytorch_lightning", "jax", "numpy"}
 heavy |= {"tensorboard", "wandb", "mlflow", "msgspec", "plotly"}
@@ -56,6 +58,6 @@ import steptally.analysis.cli
 print(sorted(heavy & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).splitlines() == [
-        "[]",
+        "['msgspec']",
         "['msgspec', 'numpy']",
     ]

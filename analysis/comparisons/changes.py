@@ -11,6 +11,7 @@ from steptally import names
 from steptally.analysis.comparisons.noise import Noise, interval, noise_of
 from steptally.analysis.reports.digest import Digest
 from steptally.analysis.runs.columns import Column
+from steptally.gauges import PEAK_MEMORY
 
 #: The column that each is a rate of.
 _RATES = {
@@ -19,13 +20,14 @@ _RATES = {
     names.TFLOPS: "flops",
     names.MFU: "flops",
 }
+_GAUGES = "each gauge"
 #: In the order in which they are shown. One that ends in a slash stands for all that begin so.
 _COMPARED = (
     names.STEP_TIME,
     names.PHASE_TIME,
     *_RATES,
     names.GOODPUT,
-    names.PEAK_MEMORY,
+    _GAUGES,
     names.FLOPS_PER_STEP,
     names.TOTAL_WEIGHTS,
     names.GROUP_WEIGHTS,
@@ -59,13 +61,20 @@ def changes(a: Digest, b: Digest) -> dict[str, Change]:
     return {name: _change(name, a, b) for name in _compared(a, b)}
 
 
+def gauge_units(a: Digest, b: Digest) -> dict[str, str]:
+    """The unit of each gauge that is compared, by its name."""
+    return {gauge.name: gauge.unit for gauge in (PEAK_MEMORY, *a.gauges, *b.gauges)}
+
+
 def _compared(a: Digest, b: Digest) -> Iterator[str]:
-    either = {**a.summary, **b.summary}
+    either = {**a.metrics, **b.metrics}
     for name in _COMPARED:
         if name == names.PHASE_TIME:
             own = (*a.user_phases[:_MOST_OWN_PHASES], *b.user_phases[:_MOST_OWN_PHASES])
             phases = dict.fromkeys((*names.PHASES, *own))
             yield from (name + phase for phase in phases if name + phase in either)
+        elif name == _GAUGES:
+            yield from (gauge for gauge in gauge_units(a, b) if gauge in either)
         elif name.endswith("/"):
             yield from (key for key in either if key.startswith(name))
         elif name in either:
@@ -73,7 +82,7 @@ def _compared(a: Digest, b: Digest) -> Iterator[str]:
 
 
 def _change(name: str, a: Digest, b: Digest) -> Change:
-    before, after = a.summary.get(name), b.summary.get(name)
+    before, after = a.metrics.get(name), b.metrics.get(name)
     if before is None or after is None or not before:
         return Change(before, after, 0.0 if before == after else None)
     ratio = after / before

@@ -37,7 +37,8 @@ def execute(options: argparse.Namespace) -> str:
     if limit is None:
         return text
     if comparison.is_slower(limit):
-        raise CheckFailed(f"{verdict(comparison)} That is over {options.fail_over}.", text)
+        headline = verdict(comparison.time, comparison.unit)
+        raise CheckFailed(f"{headline} That is over {options.fail_over}.", text)
     if options.json:
         return text
     if (comparison.time.change or 0.0) > limit:

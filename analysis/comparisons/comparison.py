@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from steptally import names
-from steptally.analysis.comparisons.changes import Change, changes
+from steptally.analysis.comparisons.changes import Change, changes, gauge_units
 from steptally.analysis.comparisons.noise import FEWEST_STEPS
-from steptally.analysis.comparisons.table import comparison_text
+from steptally.analysis.comparisons.table import comparison_text, verdict
 from steptally.analysis.errors import AnalysisError
 from steptally.analysis.reports.digest import Digest
 from steptally.analysis.reports.replay import Replay
@@ -30,6 +30,7 @@ class Comparison:
 
     def __init__(self, a: Digest, b: Digest) -> None:
         self._paths = str(a.path), str(b.path)
+        self._units = gauge_units(a, b)
         #: By metric name.
         self.changes: Mapping[str, Change] = changes(a, b)
         #: Each setting that differs, with its two values. None stands for unknown.
@@ -72,7 +73,10 @@ class Comparison:
         }
 
     def __str__(self) -> str:
-        return comparison_text(self, self._paths)
+        headline = verdict(self.time, self.unit)
+        return comparison_text(
+            headline, self._paths, self.changes, self._units, self.setup, self.notes
+        )
 
 
 def _known(change: Change) -> dict[str, float]:

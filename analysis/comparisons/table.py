@@ -2,58 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from steptally import names
 from steptally.analysis.comparisons.changes import Change
 from steptally.analysis.text import aligned, as_sections
 from steptally.callbacks.tables import note_text, share
 from steptally.flops import TERA
-from steptally.text import figure, flop, printable, seconds, size
-
-if TYPE_CHECKING:
-    from steptally.analysis.comparisons.comparison import Comparison
+from steptally.text import flop, printable, quantity, seconds
 
 _FORMS: dict[str, Callable[[float], str]] = {
     names.STEP_TIME: seconds,
     names.MFU: lambda value: share(value, 1).strip(),
     names.GOODPUT: lambda value: share(value, 1).strip(),
     names.TFLOPS: lambda value: f"{flop(value * TERA)}/s",
-    names.PEAK_MEMORY: size,
     names.FLOPS_PER_STEP: flop,
 }
 
 
-def comparison_text(comparison: Comparison, paths: tuple[str, str]) -> str:
+def comparison_text(
+    headline: str,
+    paths: tuple[str, str],
+    changes: Mapping[str, Change],
+    units: Mapping[str, str],
+    settings: Mapping[str, tuple[Any, Any]],
+    notes: Sequence[str],
+) -> str:
     rows = [["", "A", "B", "change", "95% interval"]]
-    for name, change in comparison.changes.items():
+    for name, change in changes.items():
         label = name.replace(names.TOTAL_WEIGHTS, "trainable").replace(
             names.FROZEN_WEIGHTS, "frozen"
         )
-        values = (_value(name, change.a), _value(name, change.b))
+        values = [_value(name, value, units.get(name, "")) for value in (change.a, change.b)]
         rows.append(
             [name if "/" in name else label, *values, _percent(change.change), _ends(change)]
         )
     setup = [
         [name, *("-" if value is None else str(value) for value in values)]
-        for name, values in comparison.setup.items()
+        for name, values in settings.items()
     ]
     sections = {
         "Changes": aligned(rows),
         "Set-up": aligned([["", "A", "B"], *setup], left=(0, 1, 2)) if setup else ["  The same."],
-        "Notes": [note_text(note, "  - ") for note in comparison.notes],
+        "Notes": [note_text(note, "  - ") for note in notes],
     }
     runs = [f"  {side}: {printable(path)}" for side, path in zip("AB", paths, strict=True)]
-    opening = "\n".join([f"steptally: {verdict(comparison)}", *runs])
+    opening = "\n".join([f"steptally: {headline}", *runs])
     return "\n\n".join([opening, *as_sections(sections)])
 
 
-def verdict(comparison: Comparison) -> str:
-    time = comparison.time
+def verdict(time: Change, unit: str) -> str:
     if time.change is None:
         return "the runs' speeds cannot be compared, since one of them has no step time."
-    figures = f"{_percent(time.change)} time per {comparison.unit}"
+    figures = f"{_percent(time.change)} time per {unit}"
     if time.low is None or time.high is None:
         return f"B takes {figures}, over too few steps to tell that from noise."
     figures += f" ({_ends(time)})"
@@ -62,12 +64,12 @@ def verdict(comparison: Comparison) -> str:
     return f"B is {'slower' if time.low > 0 else 'faster'} than A: {figures}."
 
 
-def _value(name: str, value: float | None) -> str:
+def _value(name: str, value: float | None, unit: str) -> str:
     if value is None:
         return "-"
     if form := _FORMS.get(names.STEP_TIME if name.startswith(names.PHASE_TIME) else name):
         return form(value)
-    return f"{value:,}" if isinstance(value, int) else figure(value)
+    return quantity(value, unit)
 
 
 def _percent(change: float | None) -> str:

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from steptally.analysis.errors import AnalysisError
 from steptally.analysis.exports.cells import file_name
-from steptally.analysis.exports.tables import HEADER, rows_by_file
+from steptally.analysis.exports.tables import header_of, rows_by_file
 from steptally.analysis.exports.targets import draft_name, explained
 from steptally.analysis.reports.digest import Digest
 
-_NAME_AND_KIND = re.compile(r'((?:"[^"]*")*),(step|standard|phase|pause|timer),')
+_NAME_AND_KIND = re.compile(r'((?:"[^"]*")*),(step|standard|phase|pause|timer|gauge),')
 
 
 def write_csv(digest: Digest, folder: str | os.PathLike[str]) -> list[Path]:
@@ -46,7 +46,7 @@ def _draft(digest: Digest, drafts: Path, folder: Path, earlier: set[str]) -> lis
                     f"{folder / name} is in the way, and is not a file as steptally wrote it. "
                     "Move it, or choose another folder."
                 )
-            written[name], lines = None, HEADER + lines
+            written[name], lines = None, header_of(name) + lines
         # Opened each time, since there may be more names than a process may have open files.
         with (drafts / name).open("ab") as file:
             file.write(lines.encode())
@@ -59,7 +59,7 @@ def _is_ours(path: Path) -> bool:
         return False
     try:
         with path.open(encoding="utf-8", newline="") as file:
-            if file.read(len(HEADER)) != HEADER:
+            if file.read(len(header := header_of(path.name))) != header:
                 return False
             row = file.readline()
             while row.count('"') % 2 and (more := file.readline()):  # a name with line breaks

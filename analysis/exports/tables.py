@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -11,8 +11,15 @@ from steptally.analysis.exports.flags import flags_by_row
 from steptally.analysis.exports.numbers import chunks, spelled
 from steptally.analysis.reports.digest import Digest, Process
 from steptally.analysis.runs.columns import Column, Indices, Label, Steps
+from steptally.rows import GaugeInfo
 
 HEADER = "name,kind,parent,rank,attempt,host,process,thread,step,start,end,seconds,flags\r\n"
+_GAUGE_HEADER = HEADER.replace("parent", "unit").replace("seconds", "value")
+
+
+def header_of(name: str) -> str:
+    """The first line of the file with this name."""
+    return _GAUGE_HEADER if name.startswith("gauge-") else HEADER
 
 
 def rows_by_file(digest: Digest) -> Iterator[tuple[str, str]]:
@@ -22,22 +29,28 @@ def rows_by_file(digest: Digest) -> Iterator[tuple[str, str]]:
         header = process.header
         place = f"{header.rank},{header.attempt},{cell(header.host)},{header.process}"
         flags = {row: cell(text) for row, text in flags_by_row(process.steps).items()}
-        yield from _of_steps(process, f"{place},{cell(header.thread)}", flags)
+        yield from _of_steps(process, f"{place},{cell(header.thread)}", flags, digest.gauges)
         yield from _of_spans(process, place, flags)
 
 
-def _of_steps(process: Process, place: str, flags: dict[int, str]) -> Iterator[tuple[str, str]]:
+def _of_steps(
+    process: Process, place: str, flags: dict[int, str], gauges: Sequence[GaugeInfo]
+) -> Iterator[tuple[str, str]]:
     steps = process.steps
     columns = [("step", "step", "", steps.time)]
     columns += [(name, "standard", "step", seconds) for name, seconds in steps.phases.items()]
+    columns += [
+        (g.name, "gauge", g.unit, steps.gauges[g.name]) for g in gauges if g.name in steps.gauges
+    ]
     for part in chunks(len(steps)):
         starts, ends = _unix(process, steps.start[part]), _unix(process, steps.end[part])
         whens = list(map(",".join, zip(spelled(steps.step[part]), starts, ends, strict=True)))
         marks = [flags.get(row, "") for row in range(part.start, part.stop)]
-        for name, kind, parent, seconds in columns:
+        for name, kind, parent, values in columns:
             what = f"{cell(name)},{kind},{cell(parent)},{place}"
-            rows = zip(whens, spelled(seconds[part]), marks, strict=True)
-            lines = [f"{what},{when},{time},{mark}\r\n" for when, time, mark in rows]
+            rows = zip(whens, spelled(values[part]), marks, strict=True)
+            every = kind != "gauge"  # a gauge has a row only for the steps in which it was read
+            lines = [f"{what},{when},{x},{mark}\r\n" for when, x, mark in rows if x or every]
             yield file_name(kind, cell(name)), "".join(lines)
 
 

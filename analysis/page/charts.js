@@ -72,9 +72,11 @@ async function drawCurve(plot, data, title, unit) {
 
 const drawLoss = (plot, data) => drawCurve(plot, data, "loss", { size: 1, name: "" });
 
-function drawMemory(plot, data) {
-  const unit = memoryUnit(largest(data.lines.flatMap((line) => line.value)));
-  return drawCurve(plot, data, `memory (${unit.name})`, unit);
+function drawGauge(plot, data) {
+  const bytes = memoryUnit(largest(data.lines.flatMap((line) => line.value)));
+  const units = new Map([["bytes", bytes], ["ratio", { size: 0.01, name: "%" }], ["count", { size: 1, name: "" }]]);
+  const unit = units.get(data.unit) ?? { size: 1, name: data.unit };
+  return drawCurve(plot, data, unit.name ? `${data.title} (${unit.name})` : data.title, unit);
 }
 
 const stacked = (columns) => columns[0].map((_, i) => columns.reduce((sum, column) => sum + column[i], 0));

@@ -1,7 +1,8 @@
-"""Step time, loss and memory over the steps."""
+"""Step time, loss, memory and the other gauges over the steps."""
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,11 +11,13 @@ import numpy as np
 
 from steptally import names
 from steptally.analysis.page import palette
-from steptally.analysis.page.markup import Section, caption, omission, plot
+from steptally.analysis.page.markup import Section, caption, clipped, omission, plot
 from steptally.analysis.page.thinning import Points, bucket_width, outline
 from steptally.analysis.page.units import duration
 from steptally.analysis.reports.digest import Digest, Rank
 from steptally.analysis.runs.columns import Column, Steps
+from steptally.gauges import MEMORY
+from steptally.rows import GaugeInfo
 from steptally.text import several
 
 _BUCKETS = 4000
@@ -80,17 +83,23 @@ class Curves:
         data = self._data(line, line.at(line.step[:0]), "loss", "highest")
         return Section("loss", "Loss", body, data, wide=False)
 
-    def memory(self) -> Section | None:
-        lead, others = self._both(lambda steps: steps.memory)
+    def gauges(self) -> list[Section | None]:
+        about = "In use on the device, or by the process on a CPU, where a step has a sample."
+        own = (self._gauge(f"gauge-{n}", gauge) for n, gauge in enumerate(self._digest.gauges, 1))
+        return [self._gauge("memory", MEMORY, about), *own]
+
+    def _gauge(self, key: str, gauge: GaugeInfo, about: str | None = None) -> Section | None:
+        lead, others = self._both(lambda steps: steps.gauges.get(gauge.name, np.empty(0)))
         if not (len(lead.step) or len(others.step)):
             return None
-        body = [
-            plot("memory"),
-            caption("In use on the device, or by the process on a CPU, where a step has a sample."),
-            omission(self._thinned("lowest and the highest")),
-        ]
-        data = self._data(lead, others, "memory", "highest")
-        return Section("memory", "Memory", body, data, wide=False)
+        body = [plot(key), caption(about), omission(self._thinned("lowest and the highest"))]
+        label = clipped(gauge.label)
+        data = self._data(lead, others, label, "highest")
+        # plotly reads markup and templates in the title of an axis.
+        data["title"], data["unit"] = (
+            re.sub(r"[<>&{}$]", "", x) for x in (label, clipped(gauge.unit))
+        )
+        return Section(key, label.capitalize(), body, data, wide=False)
 
     def _both(self, column: Callable[[Steps], Column]) -> tuple[Points, Points]:
         return (

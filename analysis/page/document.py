@@ -61,7 +61,7 @@ def _sections(digest: Digest) -> list[Section]:
         tables.parameters(digest),
         tables.flops(digest),
         tables.wall_time(digest, colours),
-        curves.memory(),
+        *curves.gauges(),
         curves.loss(),
         tables.setup(digest),
         tables.notes(digest),

@@ -6,7 +6,6 @@ const CHARTS = {
   timeline: drawTimeline,
   histograms: drawHistograms,
   ranks: drawRanks,
-  memory: drawMemory,
   loss: drawLoss,
 };
 
@@ -14,7 +13,7 @@ const CHARTS = {
   const sections = JSON.parse(document.getElementById("data").textContent, unpack);
   for (const [key, data] of Object.entries(sections)) {
     try {
-      await CHARTS[key](document.getElementById(`plot-${key}`), data);
+      await (CHARTS[key] ?? drawGauge)(document.getElementById(`plot-${key}`), data);
     } catch (error) {
       console.error(error);
       document.getElementById(key).append(element("p", "omission", `This chart could not be drawn: ${error}`));

@@ -10,7 +10,8 @@ from steptally.analysis.page.units import duration, share
 from steptally.analysis.reports.digest import Digest
 from steptally.callbacks.findings.finding import Finding
 from steptally.flops import TERA
-from steptally.text import figure, flop, several, size
+from steptally.gauges import PEAK_MEMORY
+from steptally.text import figure, flop, quantity, several
 
 _FINDINGS = 30
 _LONGEST_TEXT = 1500
@@ -105,8 +106,10 @@ def _figures(digest: Digest) -> Iterator[tuple[str, str, str]]:
         yield "Work", rate, "per device"
     if names.TOTAL_WEIGHTS in known:
         yield "Trainable", f"{known[names.TOTAL_WEIGHTS]:,}", "parameters"
-    if names.PEAK_MEMORY in known:
-        yield "Peak memory", size(known[names.PEAK_MEMORY]), ""
+    for gauge in (PEAK_MEMORY, *digest.gauges):
+        if gauge.logged and gauge.name in known:
+            remark = "mean" if gauge.combine == "mean" else ""
+            yield clipped(gauge.label).capitalize(), quantity(known[gauge.name], gauge.unit), remark
     if names.LOSS in known:
         yield "Loss", f"{known[names.LOSS]:.4g}", "in the last step"
     if digest.state == "open" and names.ETA in known:

@@ -11,10 +11,9 @@ import numpy as np
 
 from steptally import names
 from steptally.analysis.runs.columns import Column, Indices, Spans, Steps
-from steptally.analysis.runs.rows import Header
 from steptally.callbacks.findings.finding import Finding
 from steptally.counts import ParamCount
-from steptally.rows import Start
+from steptally.rows import GaugeInfo, Header, Start
 
 #: "open" has no end row: it was killed, or is still running.
 State = Literal["finished", "failed", "open"]
@@ -39,6 +38,12 @@ class Rank:
     processes: tuple[Process, ...]  #: by attempt
     #: What `summary()` gave on this rank, over all its attempts.
     summary: Mapping[str, Any]
+    #: The value of each gauge that is not logged, and so is not in the summary.
+    unlogged: Mapping[str, float]
+
+    def gauge(self, name: str) -> float | None:
+        """A gauge's readings on this rank, combined as it declares."""
+        return self.unlogged.get(name, self.summary.get(name))
 
     def ordinary_steps(self) -> Indices:
         """The numbers of the steps that belong in averages."""
@@ -67,6 +72,13 @@ class Digest:
     setup: Mapping[str, Any]
     #: The lead's wall time by what it went to, the largest first. The parts add up to it.
     wall_time: Mapping[str, float]
+    #: The gauges that the start rows declare. Each form of the report has its own place for memory.
+    gauges: tuple[GaugeInfo, ...]
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The summary, and the lead's values of the gauges that are not logged."""
+        return {**self.summary, **self.lead.unlogged}
 
     @property
     def standard_phases(self) -> tuple[str, ...]:

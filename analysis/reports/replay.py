@@ -11,16 +11,17 @@ from pathlib import Path
 from steptally.analysis.reports.digest import Digest, Process, Rank, State
 from steptally.analysis.reports.totals import set_up, summed_throughput, wall_time
 from steptally.analysis.runs.attempts import Attempt, Batch, by_rank, open_run
-from steptally.analysis.runs.fields import as_row
 from steptally.analysis.runs.files import common_folder
 from steptally.analysis.runs.gaps import notes_on
 from steptally.analysis.runs.gathering import SpanColumns, StepColumns
 from steptally.analysis.runs.waiting import lag
 from steptally.callbacks.aggregator import Aggregator
 from steptally.callbacks.findings.ranks import findings
+from steptally.callbacks.gauge_totals import GaugeTotals
 from steptally.callbacks.guard import Guard
 from steptally.callbacks.options import Part
-from steptally.rows import DevicePeak, End, Start
+from steptally.gauges import MEMORY, MEMORY_GAUGES, declared_gauges
+from steptally.rows import DevicePeak, End, GaugeInfo, Start
 
 
 class _RankReplay:
@@ -29,6 +30,7 @@ class _RankReplay:
         self._columns = [(StepColumns(), SpanColumns()) for _ in attempts]
         self._reading = 0  #: the attempts before this one are done with
         self._aggregator: Aggregator | None = None
+        self._unlogged = GaugeTotals(logged=False)
 
     @property
     def aggregator(self) -> Aggregator:
@@ -43,26 +45,31 @@ class _RankReplay:
         while True:
             attempt = self.attempts[self._reading]
             for batch in attempt.batches():
-                self._take(batch, *self._columns[self._reading])
+                self._take(batch, attempt.start, *self._columns[self._reading])
             if attempt is self.attempts[-1]:
                 return
             self.aggregator.add(End(False, attempt.length))  # a killed attempt has none of its own
             self._reading += 1
 
-    def _take(self, batch: Batch, steps: StepColumns, spans: SpanColumns) -> None:
+    def _take(self, batch: Batch, start: Start, steps: StepColumns, spans: SpanColumns) -> None:
         peaks = [row for row in batch.after if isinstance(row, DevicePeak)]
         for row in (*batch.before, *peaks):  # no other row matters to the steps after it
             self.aggregator.add(row)
         if batch.steps:
             self.aggregator.measure(batch.steps)
-            steps.add(batch.steps)
+            steps.add(batch.steps, (MEMORY, *_own_gauges(start)))
         for row in batch.after:
             if not isinstance(row, DevicePeak | Start):
                 self.aggregator.add(row)
+        if start.gauges:
+            self._unlogged.add(start)
+            self._unlogged.add_steps(batch.steps, ())
+            for row in (*batch.before, *batch.after):
+                self._unlogged.add(row)
         spans.add(batch.spans)
         # Of the user's phases, a measurement needs only the latest end: the steps have the rest.
         if phases := [span for span in batch.spans if not span.pause]:
-            self.aggregator.add(as_row(max(phases, key=operator.attrgetter("end"))))
+            self.aggregator.add(max(phases, key=operator.attrgetter("end")))
 
     def rank(self) -> Rank:
         processes = tuple(
@@ -77,7 +84,10 @@ class _RankReplay:
             )
             for attempt, (steps, spans) in zip(self.attempts, self._columns, strict=True)
         )
-        return Rank(self.attempts[0].header.rank, processes, self.aggregator.summary())
+        values = self._unlogged.metrics(whole_run=True)
+        own = _own_gauges(*(attempt.start for attempt in self.attempts))
+        unlogged = {gauge.name: values[gauge.name] for gauge in own if gauge.name in values}
+        return Rank(self.attempts[0].header.rank, processes, self.aggregator.summary(), unlogged)
 
 
 class Replay:
@@ -120,7 +130,13 @@ def _digest(replays: Sequence[_RankReplay], headless: Sequence[Path]) -> Digest:
         count=symptoms[lead.number].count if lead.number in symptoms else None,
         setup=set_up(lead),
         wall_time=wall_time(lead),
+        gauges=_own_gauges(*(attempt.start for attempt in attempts)),
     )
+
+
+def _own_gauges(*starts: Start) -> tuple[GaugeInfo, ...]:
+    """The gauges that these rows declare, without those of memory that every run has."""
+    return declared_gauges(*starts)[len(MEMORY_GAUGES) :]
 
 
 def _state(attempts: Sequence[Attempt]) -> State:

@@ -41,7 +41,8 @@ class Report:
         return {**self.digest.summary, "notes": list(self.digest.summary["notes"])}
 
     def to_dict(self) -> dict[str, Any]:
-        return {**self.summary(), "findings": [dataclasses.asdict(x) for x in self.findings]}
+        findings = [dataclasses.asdict(finding) for finding in self.findings]
+        return {**self.summary(), **self.digest.lead.unlogged, "findings": findings}
 
     def write_html(self, target: Target) -> None:
         """One page that works offline, to a path or to a stream of text or bytes."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from steptally import names
 from steptally.analysis.reports.digest import Digest, Rank
@@ -17,7 +17,9 @@ from steptally.callbacks.tables import (
     share,
     throughput_lines,
 )
-from steptally.text import duration, figure, printable, seconds, several, size
+from steptally.gauges import PEAK_MEMORY
+from steptally.rows import GaugeInfo
+from steptally.text import duration, figure, printable, quantity, seconds, several
 
 _ROWS_SHOWN = 12
 _STATES = {"finished": "finished", "failed": "ended by an exception", "open": "running or killed"}
@@ -31,7 +33,8 @@ def report_text(digest: Digest) -> str:
         "Wall time": _wall_time(digest),
         "Throughput": aligned(throughput_lines(summary), left=(0, 2)),
         "FLOPs": aligned(flop_lines(summary), left=(0, 2)),
-        "Memory": _memory(digest),
+        "Memory": _gauge_table(digest, {PEAK_MEMORY: "peak"}),
+        "Gauges": _gauge_table(digest, {g: f"{g.label} ({g.combine})" for g in digest.gauges}),
         "Parameters": aligned(parameter_lines(digest.count)) if digest.count else [],
         "Progress": progress_table(digest),
         "Set-up": _set_up(digest),
@@ -109,17 +112,16 @@ def _wall_time(digest: Digest) -> list[str]:
     return aligned(rows)
 
 
-def _memory(digest: Digest) -> list[str]:
-    peaks = {
-        r.number: r.summary[names.PEAK_MEMORY]
-        for r in digest.ranks
-        if names.PEAK_MEMORY in r.summary
-    }
-    if not peaks:
-        return []
-    most, least = max(peaks, key=peaks.__getitem__), min(peaks.values())
-    remark = f"on rank {most}; the least is {size(least)}" if len(peaks) > 1 else ""
-    return aligned([["peak", size(peaks[most]), remark]], left=(0, 2))
+def _gauge_table(digest: Digest, labels: Mapping[GaugeInfo, str]) -> list[str]:
+    """Each gauge on the rank where it is highest."""
+    rows = []
+    for gauge, label in labels.items():
+        values = {r.number: x for r in digest.ranks if (x := r.gauge(gauge.name)) is not None}
+        if values:
+            most, least = max(values, key=values.__getitem__), min(values.values())
+            remark = f"on rank {most}; the least is {quantity(least, gauge.unit)}"
+            rows.append([label, quantity(values[most], gauge.unit), remark * (len(values) > 1)])
+    return aligned(rows, left=(0, 2))
 
 
 def progress_table(digest: Digest) -> list[str]:

@@ -6,20 +6,19 @@ import itertools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from steptally.analysis.errors import AnalysisError
-from steptally.analysis.runs.fields import SpanStruct, StepStruct, as_row
 from steptally.analysis.runs.files import record_files
+from steptally.analysis.runs.record_file import RecordFile
 from steptally.analysis.runs.repeats import Repeats
-from steptally.analysis.runs.rows import Header, RecordFile
-from steptally.rows import End, Note, Row, Span, Start, Step
+from steptally.rows import End, Header, Note, Row, Span, Start, Step
 
 _PEEK = 2**14
 
 
 class Batch(NamedTuple):
-    """Some rows of a file. The steps and spans are structs that stand in for them."""
+    """Some rows of a file."""
 
     steps: list[Step]
     spans: list[Span]
@@ -55,13 +54,13 @@ class Attempt:
 
     def batches(self) -> Iterator[Batch]:
         """The rows that have not been read yet."""
-        for structs in self.file.structs():
-            batch = _as_batch(structs)
+        for rows in self.file.row_lists():
+            batch = _as_batch(rows)
             ends = [span.end for span in batch.spans] + [x.end or 0.0 for x in batch.steps[-1:]]
             self.length = max([self.length, *ends])
             for row in (*batch.before, *batch.after):
                 self._learn(row)
-            yield _as_batch(list(self.repeats.surviving(structs))) if self.repeats.later else batch
+            yield _as_batch(list(self.repeats.surviving(rows))) if self.repeats.later else batch
         yield Batch([], self.repeats.leftovers(), [], [])
 
     def _learn(self, row: Row) -> None:
@@ -94,20 +93,16 @@ class Attempt:
         return Extent(steps, origin, origin + length)
 
 
-def _as_batch(structs: list[Any]) -> Batch:
-    steps = [x for x in structs if type(x) is StepStruct]
-    if len(steps) == len(structs):
+def _as_batch(rows: list[Row]) -> Batch:
+    steps = [x for x in rows if type(x) is Step]
+    if len(steps) == len(rows):
         return Batch(steps, [], [], [])
-    first = next((n for n, x in enumerate(structs) if type(x) is StepStruct), len(structs))
+    first = next((n for n, x in enumerate(rows) if type(x) is Step), len(rows))
     before, after = (
-        [
-            as_row(x)
-            for x in part
-            if type(x) is not StepStruct and (type(x) is not SpanStruct or x.pause)
-        ]
-        for part in (structs[:first], structs[first:])
+        [x for x in part if type(x) is not Step and (type(x) is not Span or x.pause)]
+        for part in (rows[:first], rows[first:])
     )
-    return Batch(steps, [x for x in structs if type(x) is SpanStruct], before, after)
+    return Batch(steps, [x for x in rows if type(x) is Span], before, after)
 
 
 def open_run(run: str | os.PathLike[str]) -> tuple[list[Attempt], list[Path]]:

@@ -42,7 +42,8 @@ class Steps:
     flops: Column  #: over all dtypes
     wait: Column
     barrier: Column
-    memory: Column
+    #: The readings of the gauges that were asked for, by name. One with none is left out.
+    gauges: Mapping[str, Column]
     #: The standard phases that any step has, in their order. 0 in a step that has only others,
     #: and NaN in one that has none.
     phases: Mapping[str, Column]

@@ -11,8 +11,7 @@ from typing import Literal, NamedTuple
 
 from steptally import names
 from steptally.analysis.runs.gathering import kind_of
-from steptally.analysis.runs.rows import Header
-from steptally.rows import Span, Step
+from steptally.rows import Header, Span, Step
 
 #: Ours have a prefix, since the user may have a "step" or a "data" of their own.
 STEP = names.PREFIX + "step"

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from steptally.analysis.runs.attempts import Attempt, by_rank
-from steptally.analysis.runs.rows import Header
+from steptally.rows import Header
 from steptally.text import rank_list
 
 

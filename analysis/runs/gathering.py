@@ -13,20 +13,10 @@ import numpy as np
 
 from steptally import names
 from steptally.analysis.runs.columns import Column, Indices, Label, Spans, Sparse, Steps
-from steptally.rows import Span, Step
+from steptally.gauges import gauge_readings
+from steptally.rows import GaugeInfo, Span, Step
 
-_SCALARS = (
-    "start",
-    "end",
-    "time",
-    "batches",
-    "samples",
-    "tokens",
-    "loss",
-    "wait",
-    "barrier",
-    "memory",
-)
+_SCALARS = ("start", "end", "time", "batches", "samples", "tokens", "loss", "wait", "barrier")
 
 
 class _Growing:
@@ -46,6 +36,11 @@ class _Growing:
         self._chunks.append(np.array(values, dtype=np.float64))  # None becomes NaN
         self._size = at + len(values)
 
+    def put_known(self, at: int, values: list[float | None]) -> None:
+        """Like `put`, but it keeps nothing if all the values are unknown."""
+        if values and (values[0] is not None or values.count(None) < len(values)):
+            self.put(at, values)
+
     def column(self, size: int) -> Column:
         if not self._chunks:
             return np.broadcast_to(np.float64(self._blank), size)
@@ -63,18 +58,22 @@ class StepColumns:
         self._step = array("q")
         self._scalars = {name: _Growing(math.nan) for name in (*_SCALARS, "flops")}
         self._phases = {name: _Growing(0.0) for name in names.PHASES}
+        self._gauges: defaultdict[str, _Growing] = defaultdict(lambda: _Growing(math.nan))
         self._phaseless = array("q")
         self._flags: defaultdict[str, array[int]] = defaultdict(lambda: array("q"))
         self._user_phases: defaultdict[str, tuple[array[int], array[float]]] = defaultdict(
             lambda: (array("q"), array("d"))
         )
 
-    def add(self, steps: Sequence[Step]) -> None:
+    def add(self, steps: Sequence[Step], gauges: Sequence[GaugeInfo] = ()) -> None:
         at = len(self._step)
         self._step.fromlist([step.step for step in steps])
         for name in _SCALARS:
-            self._put(name, at, list(map(attrgetter(name), steps)))
-        self._put("flops", at, [sum(s.flops.values()) if s.flops else None for s in steps])
+            self._scalars[name].put_known(at, list(map(attrgetter(name), steps)))
+        for gauge in gauges:
+            self._gauges[gauge.name].put_known(at, gauge_readings(steps, gauge.name))
+        flops = [sum(step.flops.values()) if step.flops else None for step in steps]
+        self._scalars["flops"].put_known(at, flops)
         phases = [step.phases or {} for step in steps]
         for name in self._phases.keys() & set().union(*phases):
             self._phases[name].put(at, [spent.get(name, 0.0) for spent in phases])
@@ -89,10 +88,6 @@ class StepColumns:
                     rows.append(row)
                     amounts.append(seconds)
 
-    def _put(self, name: str, at: int, values: list[Any]) -> None:
-        if values and (values[0] is not None or values.count(None) < len(values)):
-            self._scalars[name].put(at, values)
-
     def columns(self) -> Steps:
         size = len(self._step)
         phases = {name: column.column(size) for name, column in self._phases.items() if column}
@@ -101,6 +96,7 @@ class StepColumns:
         return Steps(
             step=_indices(self._step),
             **{name: column.column(size) for name, column in self._scalars.items()},
+            gauges={name: column.column(size) for name, column in self._gauges.items() if column},
             phases=phases,
             user_phases={
                 name: Sparse(_indices(rows), np.array(seconds))

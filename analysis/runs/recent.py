@@ -5,13 +5,12 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
-from steptally.analysis.runs.fields import StepStruct
 from steptally.analysis.runs.gathering import StepColumns
-from steptally.analysis.runs.rows import RecordFile
+from steptally.analysis.runs.record_file import RecordFile
 from steptally.analysis.runs.waiting import lag
 from steptally.callbacks.findings.ranks import Lag
 from steptally.record import file_name
-from steptally.rows import End
+from steptally.rows import End, Step
 
 _MOST_BYTES = 32 * 2**20  #: over all ranks
 #: Ranks end together, but each writes its last rows only then.
@@ -31,8 +30,8 @@ def recent_lag(folder: Path, attempt: int, world_size: int) -> Lag | None:
         while time.monotonic() < deadline and not _has_ended(file):
             time.sleep(0.02)
         columns = StepColumns()
-        for structs in file.tail(_MOST_BYTES // world_size).structs():
-            columns.add([row for row in structs if type(row) is StepStruct])
+        for rows in file.tail(_MOST_BYTES // world_size).row_lists():
+            columns.add([row for row in rows if type(row) is Step])
         processes.append((file.header, columns.columns()))
     return lag(processes)
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from steptally import names
-from steptally.analysis.runs.fields import SpanStruct, StepStruct
-from steptally.rows import Span, Step
+from steptally.rows import Row, Span, Step
 
 
 class Repeats:
@@ -25,11 +23,11 @@ class Repeats:
         self._reached = 0.0
         self._waiting: list[Span] = []  #: for the step in which they end
 
-    def surviving(self, rows: Iterable[Any]) -> Iterator[Any]:
+    def surviving(self, rows: Iterable[Row]) -> Iterator[Row]:
         for row in rows:
-            if type(row) is SpanStruct and not (row.pause or row.timer or row.resting):
+            if type(row) is Span and not (row.pause or row.timer or row.resting):
                 self._waiting.append(row)
-            elif type(row) is not StepStruct or self._keeps(row):
+            elif type(row) is not Step or self._keeps(row):
                 yield row
         ended = [span for span in self._waiting if span.end <= self._reached]
         self._waiting = [span for span in self._waiting if span.end > self._reached]

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import cast
 
 from steptally.analysis.runs.attempts import Attempt, open_run
 from steptally.analysis.runs.events import Event, Kind, Rows, events_named, totals_by_name
-from steptally.analysis.runs.fields import as_row
 from steptally.analysis.runs.gaps import notes_on
 from steptally.analysis.runs.gathering import StepColumns
 from steptally.analysis.runs.outline import Nesting, nesting_of, outline
@@ -30,7 +28,7 @@ def _read(attempt: Attempt) -> Rows:
     steps: list[Step] = []
     spans: list[Span] = []
     for batch in attempt.batches():
-        steps += [cast(Step, as_row(step)) for step in batch.steps]
+        steps += batch.steps
         spans += batch.spans
     return Rows(attempt.header, attempt.origin, steps, spans)
 

@@ -19,8 +19,8 @@ import numpy as np
 from steptally import names
 from steptally.analysis.runs.columns import Column, Indices, Steps
 from steptally.analysis.runs.gaps import missing_ranks
-from steptally.analysis.runs.rows import Header
 from steptally.callbacks.findings.ranks import Lag
+from steptally.rows import Header
 
 _ALONE = (names.OPTIMIZER, names.OTHER, names.DATA, names.TRANSFER)
 #: The phases up to each meeting: a collective in logging or in the framework's loop; DDP's buffer

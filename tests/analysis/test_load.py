@@ -11,7 +11,7 @@ from pytest import approx
 
 from steptally import ParamCount
 from steptally.analysis import AnalysisError, load
-from steptally.analysis.runs.rows import RecordFile
+from steptally.analysis.runs.record_file import RecordFile
 from steptally.callbacks.timers import Timers
 from steptally.record import RecordWriter
 from steptally.rows import Compilation, DevicePeak, End, Note, Start, Step

@@ -9,7 +9,7 @@ import pytest
 from steptally import TallyWarning
 from steptally.loggers.base import Writer
 from steptally.loggers.delivery import Delivery
-from steptally.rows import Report
+from steptally.rows import LogEntry
 from support.interrupts import interrupted_at
 from support.readers import Logged
 
@@ -97,10 +97,10 @@ def test_the_queue_is_flushed_after_an_exception(train):
 
 def test_ctrl_c_at_any_line_of_sending_a_report_leaves_the_logger_working():
     for line in itertools.count():
-        reports, last = [], Report(2, 1, {"loss": 0.25})
+        reports, last = [], LogEntry(2, 1, {"loss": 0.25})
         delivery = Delivery("logger", Writer(reports.append))
         time.sleep(0.02)  # its thread begins to wait
-        interrupted = interrupted_at(line, delivery.send, Report(1, 0, {"loss": 0.5}))
+        interrupted = interrupted_at(line, delivery.send, LogEntry(1, 0, {"loss": 0.5}))
         time.sleep(0.02)
         delivery.send(last)
         delivery.end(completed=False)

@@ -12,7 +12,7 @@ from steptally import ConfigError, TallyWarning
 from steptally.adapters.lightning import EpochBudget, ParamCounter, Tally
 from steptally.loggers import CSV, MLDiagnostics, MLflow, TensorBoard
 from steptally.loggers.console import progress_line
-from steptally.rows import Report
+from steptally.rows import LogEntry
 from support.readers import csv_scalars, tensorboard_scalars
 from support.training import Net, loader, trainer
 from support.wandb_file import wandb_rows
@@ -28,8 +28,8 @@ def fail_at_step_4(index):
 def test_the_progress_line_has_step_loss_step_time_and_rate():
     metrics = {"loss": 0.25, "step_time": 0.5, "samples_per_second": 64.0}
     line = "step 1,200 | loss 0.25 | step time 0.500 s | 64.0 samples/s"
-    assert progress_line(Report(1200, 1199, metrics)) == line
-    assert progress_line(Report(1, 0, {"samples": 4})) == "step 1"
+    assert progress_line(LogEntry(1200, 1199, metrics)) == line
+    assert progress_line(LogEntry(1, 0, {"samples": 4})) == "step 1"
 
 
 @pytest.mark.parametrize("logger", ["consol", 3, [None], dict, CSV])
@@ -68,10 +68,10 @@ def write_csv(*reports):
 
 def test_csv_keeps_earlier_rows_through_a_new_column_a_resume_and_a_torn_line():
     odd = 'weights/=a,"b"\né'
-    write_csv(Report(1, 0, {"loss": 0.5}), Report(2, 1, {"loss": 0.25, "samples": 859_520_965}))
+    write_csv(LogEntry(1, 0, {"loss": 0.5}), LogEntry(2, 1, {"loss": 0.25, "samples": 859_520_965}))
     with open("metrics.csv", "a") as file:
         file.write("2,0.1")
-    write_csv(Report(4, 3, {"loss": 0.125, odd: 7}))
+    write_csv(LogEntry(4, 3, {"loss": 0.125, odd: 7}))
     assert csv_scalars(".") == {
         "tally/loss": {0: 0.5, 1: 0.25, 2: 0.1, 3: 0.125},
         "tally/samples": {1: 859_520_965},
@@ -150,7 +150,7 @@ def test_wandb_holds_late_reports_back_from_a_script_that_is_ahead(wandb):
         for step in range(20):
             run.log({"theirs": step}, step=step)
             for late in range(step - 4, step + 1) if step % 5 == 4 else ():
-                writer.write(Report(late + 1, late, {"loss": late}))
+                writer.write(LogEntry(late + 1, late, {"loss": late}))
         writer.close(True)
     rows, every = wandb_rows("."), {i: i for i in range(20)}
     assert series(rows, "theirs", "_step") == series(rows, "tally/loss", "tally/step") == every
@@ -192,7 +192,7 @@ def test_mlflow_starts_a_run_if_there_is_none_and_marks_a_failure(train, mlflow)
 def test_mlflow_takes_a_store_of_its_own_and_any_group_name(mlflow, tmp_path):
     uri = f"sqlite:///{tmp_path}/other.db"
     writer = MLflow(tracking_uri=uri).open_writer(Path())
-    writer.write(Report(1, 0, {"weights/(a+b)/..": 859_520_965}))
+    writer.write(LogEntry(1, 0, {"weights/(a+b)/..": 859_520_965}))
     writer.close(True)
     (run,) = mlflow.MlflowClient(uri).search_runs(["0"])
     assert run.info.status == "FINISHED"
@@ -229,7 +229,7 @@ def test_ml_diagnostics_gets_the_bare_names_of_its_cards(train, sdk, choose):
 
 
 def test_ml_diagnostics_gets_mfu_in_percent(sdk):
-    MLDiagnostics().open_writer(Path()).write(Report(8, 7, {"mfu": 0.25, "tflops": 247.0}))
+    MLDiagnostics().open_writer(Path()).write(LogEntry(8, 7, {"mfu": 0.25, "tflops": 247.0}))
     assert sdk.got == {"mfu": {7: 25.0}, "tflops": {7: 247.0}}
 
 
@@ -260,8 +260,8 @@ def test_a_logger_that_two_callbacks_name_is_written_once():
 
 def test_two_runs_that_share_a_csv_file_keep_their_values_under_their_names():
     first, second = (CSV("both.csv").open_writer(Path()) for _ in range(2))
-    first.write(Report(1, 0, {"loss": 0.5}))
-    second.write(Report(2, 1, {"samples": 8, "loss": 0.25}))
-    first.write(Report(3, 2, {"loss": 0.125}))
+    first.write(LogEntry(1, 0, {"loss": 0.5}))
+    second.write(LogEntry(2, 1, {"samples": 8, "loss": 0.25}))
+    first.write(LogEntry(3, 2, {"loss": 0.125}))
     Path("both.csv").rename("metrics.csv")
     assert csv_scalars(".") == {"tally/loss": {0: 0.5, 1: 0.25, 2: 0.125}, "tally/samples": {1: 8}}

@@ -5,37 +5,22 @@ from __future__ import annotations
 import codecs
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+import itertools
+import operator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 from steptally.analysis.errors import AnalysisError
-from steptally.analysis.runs import fields
+from steptally.analysis.runs import decoding
 from steptally.record import FORMAT_VERSION
-from steptally.rows import Row
+from steptally.rows import Header, Row
 
 LONGEST_LINE = 16 * 2**20
 MOST_RANKS = 2**20
 _CHUNK = 2**17
 _BREAKS = (b"\n", b"\r")
-
-
-class Header(NamedTuple):
-    """A file's first line."""
-
-    run: str
-    attempt: int
-    host: str
-    process: int
-    rank: int
-    world_size: int
-    wall_time: float
-    thread: str | None = None
-    steptally: str | None = None
-    setup: Mapping[str, Any] | None = None
-
-
-_HEADER = fields.Shape(Header, "header")
+_looks_plain = operator.methodcaller("startswith", decoding.PLAIN)
 
 
 class RecordFile:
@@ -64,20 +49,27 @@ class RecordFile:
 
     def rows(self) -> Iterator[Row]:
         """The rows after the header. A kind that this release does not know is passed over."""
-        for structs in self.structs():
-            yield from map(fields.as_row, structs)
+        return itertools.chain.from_iterable(self.row_lists())
 
-    def structs(self) -> Iterator[list[Any]]:
-        """The same, many at a time, and as `fields` reads them."""
+    def row_lists(self) -> Iterator[list[Row]]:
+        """The same rows, many at a time."""
         self.torn_line = None
         for chunk in self._chunks():
-            count = chunk.count(b"\n")
-            if (structs := fields.read_plain(chunk, count)) is not None:
-                self._offset += len(chunk)
-                self._line += count
-            else:
-                structs = [x for text in chunk.splitlines(True) for x in self._read_line(text)]
-            yield structs
+            if (rows := self._read_plain(chunk)) is None:
+                rows = []
+                for _, alike in itertools.groupby(chunk.splitlines(True), _looks_plain):
+                    lines = list(alike)
+                    plain = self._read_plain(b"".join(lines))
+                    rows += plain or [row for text in lines for row in self._read_line(text)]
+            yield rows
+
+    def _read_plain(self, lines: bytes) -> list[Row] | None:
+        count = lines.count(b"\n")
+        if not (rows := decoding.read_plain(lines, count)):
+            return None
+        self._offset += len(lines)
+        self._line += count
+        return rows
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[BinaryIO]:
@@ -110,34 +102,34 @@ class RecordFile:
         self._offset += len(text)
         self._line += text.endswith(_BREAKS)
 
-    def _read_line(self, text: bytes) -> list[Any]:
-        structs = fields.read_plain(text, 1)
+    def _read_line(self, text: bytes) -> list[Row]:
+        rows = decoding.read_plain(text, 1)
         try:
-            if structs is None and not text.isspace():
-                if (line := fields.parse(text))["kind"] == "header" and not self._lenient:
+            if rows is None and not text.isspace():
+                if (line := decoding.parse(text))["kind"] == "header" and not self._lenient:
                     raise AnalysisError(
                         f"{self.path}, line {self._line}, is a second header, so files have been "
                         "joined. Keep each in a file of its own, and pass their folder."
                     )
-                structs = fields.read_parsed(line)
-        except (fields.NotJson, fields.Mismatch) as error:
+                rows = decoding.read_parsed(line)
+        except (decoding.NotJson, decoding.Mismatch) as error:
             # Every whole line has its line break, so only the last can lack one.
-            if isinstance(error, fields.NotJson) and not text.endswith(_BREAKS):
+            if isinstance(error, decoding.NotJson) and not text.endswith(_BREAKS):
                 self.torn_line = self._line
                 return []
             if not self._lenient:
                 raise self._corrupt(self._line, str(error)) from None
         self._pass(text)
-        return structs or []
+        return rows or []
 
     def _read_header(self) -> None:
         for text in (line for chunk in self._chunks(2**12) for line in chunk.splitlines(True)):
             if (bare := text.removeprefix(codecs.BOM_UTF8)).strip():
                 try:
-                    self.header = self._as_header(fields.parse(bare))
-                except (fields.NotJson, fields.Mismatch) as error:
+                    self.header = self._as_header(decoding.parse(bare))
+                except (decoding.NotJson, decoding.Mismatch) as error:
                     cut = bare.startswith(b"{") and not bare.endswith(_BREAKS)
-                    if not (cut and isinstance(error, fields.NotJson)):
+                    if not (cut and isinstance(error, decoding.NotJson)):
                         raise self._corrupt(self._line, str(error)) from None
                 self._pass(text)
                 return
@@ -145,15 +137,15 @@ class RecordFile:
 
     def _as_header(self, line: dict[str, Any]) -> Header:
         if line["kind"] != "header" or type(version := line.get("format")) is not int:
-            raise fields.Mismatch("it is not a header")
+            raise decoding.Mismatch("it is not a header")
         if version > FORMAT_VERSION:
             raise AnalysisError(
                 f"{self.path} is in format {version}, and this steptally reads up to format "
                 f"{FORMAT_VERSION}. Upgrade steptally."
             )
-        header = _HEADER.row(_HEADER.convert(line))
+        header = decoding.convert(line, Header)
         if not (0 <= header.rank < MOST_RANKS and header.world_size <= MOST_RANKS):
-            raise fields.Mismatch(f"its ranks are beyond the limit of {MOST_RANKS:,}")
+            raise decoding.Mismatch(f"its ranks are beyond the limit of {MOST_RANKS:,}")
         return header
 
     def _corrupt(self, number: int, why: str) -> AnalysisError:
