@@ -16,8 +16,9 @@ MAY_IMPORT = {
 }
 LIBRARIES = {
     "core": {"msgspec"},  # by the rows, which `import steptally` does not load
+    "callbacks": {"platformdirs", "psutil"},
     "loggers": {"mlflow", "tensorboard", "wandb"},  # each by its own logger, once a run starts
-    "analysis": {"msgspec", "numpy", "plotly"},
+    "analysis": {"msgspec", "numpy", "plotly", "psutil"},
 }
 UPPER_LAYERS = {"callbacks", "loggers", "analysis", "adapters"}
 
