@@ -1,7 +1,9 @@
+import gc
 import os
 import sys
 import threading
 import types
+from importlib import metadata
 
 import pytest
 from hypothesis import settings
@@ -11,9 +13,29 @@ from support.devices import VirtualTime
 
 # Before JAX is imported. Arrays lie on the first of them, unless a test shards them.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+# The tests' JAX programs take far longer to compile than to run.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+# This halves what is left. XLA aborts on a flag that it does not know, hence the release.
+if any(found.version.startswith("0.10.") for found in metadata.distributions(name="jaxlib")):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+# Before torch is imported. Each worker has one core, and OpenMP's threads spin as they wait.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Before the hub's client is imported. No test downloads a model.
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing the frameworks makes millions of objects, which no collection need visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,8 @@ import pytest
 
 from support import ROOT
 
+pytestmark = pytest.mark.slow
+
 SNIPPETS = {
     page.stem: snippets
     for page in sorted(ROOT.glob("docs/*.md"))

@@ -13,6 +13,8 @@ from packaging.requirements import Requirement
 
 from support import ROOT
 
+pytestmark = pytest.mark.slow
+
 FOLDERS = {"core": ""} | {f: f"{f}/" for f in ("callbacks", "loggers", "analysis", "adapters")}
 #: For each extra: the page that has its first snippet, and the steps that the snippet trains.
 EXTRAS = {

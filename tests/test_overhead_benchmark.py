@@ -8,6 +8,8 @@ import torch
 
 from support import ROOT
 
+pytestmark = pytest.mark.slow
+
 FOLDER = ROOT / "benchmarks"
 HAS_GPU = torch.cuda.is_available()
 

@@ -8,10 +8,13 @@ from support import strategies
 from support.ranks import launch
 from support.sharding import COUNT, assert_whole
 
-pytestmark = pytest.mark.skipif(
-    importlib.util.find_spec("deepspeed") is None,
-    reason="DeepSpeed is not installed; docs/processes.md has the command",
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        importlib.util.find_spec("deepspeed") is None,
+        reason="DeepSpeed is not installed; docs/processes.md has the command",
+    ),
+]
 ENGINES = ["stage 0", "bf16", "stage 1", "stage 2", "stage 3", "bf16 stage 1"]
 
 

@@ -28,6 +28,8 @@ from support.ranks import launch
 from support.readers import record_rows
 from support.training import Validating, dataset, loader, trainer
 
+pytestmark = pytest.mark.slow
+
 STEP = 0.1
 
 

@@ -23,6 +23,8 @@ from support.flax_training import batches, make_state, train
 from support.flops import Task, noise, stem_step, tallied
 from support.readers import record_rows
 
+pytestmark = pytest.mark.slow
+
 STEP = stem_step(1, 5)
 
 

@@ -148,6 +148,7 @@ def test_a_file_is_not_a_folder():
     assert Path("out").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_rows_are_streamed():
     write(steps([PHASES] * 100_000))
     found = report("run")

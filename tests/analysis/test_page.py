@@ -14,6 +14,8 @@ from steptally.rows import End, Note, Start, Step
 from support.browser import Tab, chromium
 from support.records import span, steps, write
 
+pytestmark = pytest.mark.slow
+
 PHASES = {"data": 0.01, "forward": 0.03, "backward": 0.06}
 WHITE = (255, 255, 255)
 HOSTILE = [

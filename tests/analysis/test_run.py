@@ -14,7 +14,10 @@ import psutil
 import pytest
 from pytest import approx
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="--run needs Linux")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="--run needs Linux"),
+]
 
 STAND_INS = Path(__file__).parent / "stand_ins"
 NSIGHT = [sys.executable, "-m", "steptally.analysis", "nsight"]

@@ -18,9 +18,12 @@ from sklearn.neighbors import KNeighborsClassifier
 from support import ROOT
 from support.readers import csv_scalars, tensorboard_scalars
 
-pytestmark = pytest.mark.skipif(
-    torch.cuda.is_available(), reason="the pictures' thresholds are for a CPU run"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        torch.cuda.is_available(), reason="the pictures' thresholds are for a CPU run"
+    ),
+]
 
 
 def run(family, epochs, batch_size, denoiser):

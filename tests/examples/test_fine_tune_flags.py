@@ -18,6 +18,8 @@ from steptally.analysis import report
 from support import ROOT
 from support.fine_tunes import FAMILIES, WITH_TEXT_ENCODER, fine_tune, planned, script
 
+pytestmark = pytest.mark.slow
+
 
 def everything(family):
     return ["--train-text-encoder"] * (family in WITH_TEXT_ENCODER)

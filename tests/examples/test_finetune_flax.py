@@ -9,6 +9,8 @@ from PIL import Image
 from support.flax_training import changed_weights
 from support.readers import csv_scalars, tensorboard_scalars
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("flags", [[], ["--train-text-encoder"]], ids=str)
 def test_it_learns_and_total_weights_is_what_changed(flags, tmp_path, capsys):

@@ -9,6 +9,8 @@ from PIL import Image
 from finetuning.folders import read_folder
 from finetuning.pictures import DataError, Example
 
+pytestmark = pytest.mark.slow
+
 CAPTION = "a café, at night"
 
 

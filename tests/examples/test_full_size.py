@@ -14,7 +14,10 @@ from support import SHARED
 from support.fine_tunes import planned
 
 REFERENCE = SHARED / "data" / "models.csv"
-pytestmark = pytest.mark.skipif(not REFERENCE.exists(), reason=f"{REFERENCE.name} is not present")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not REFERENCE.exists(), reason=f"{REFERENCE.name} is not present"),
+]
 
 SD = {"unet": "sd15_unet", "text_encoder": "clip_l_text", "vae": "sd_vae"}
 #: The parts that the reference lists. The others stay small, and are in no expected figure.

@@ -10,6 +10,8 @@ import torch
 from finetuning.batches import Collate
 from support.fine_tunes import FAMILIES, fine_tune
 
+pytestmark = pytest.mark.slow
+
 CAPTIONS = ["n0", "n2!!"]
 
 

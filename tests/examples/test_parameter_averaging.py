@@ -8,6 +8,8 @@ import pytest
 from steptally.analysis import load
 from support import ROOT
 
+pytestmark = pytest.mark.slow
+
 #: The events of each phase, and the processes behind them.
 COORDINATOR = dict.fromkeys(["export", "count", "split"], (1, 1)) | dict.fromkeys(
     ["repartition", "broadcast", "fit", "aggregate", "process"], (3, 1)

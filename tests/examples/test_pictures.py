@@ -11,6 +11,8 @@ from PIL import Image
 from finetuning.folders import read_folder
 from finetuning.pictures import DataError, Example, Pictures
 
+pytestmark = pytest.mark.slow
+
 RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)
 
 

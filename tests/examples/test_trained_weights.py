@@ -10,6 +10,8 @@ from PIL import Image
 from support.fine_tunes import FAMILIES, WITH_TEXT_ENCODER, fine_tune, planned
 from support.training import snapshot
 
+pytestmark = pytest.mark.slow
+
 DENOISER = {"flux": "transformer", "wan": "transformer"}
 #: SDXL reads the last layer but one, and this encoder's pooled output not at all.
 UNREACHED = ("text_encoder.encoder.layers.1.", "text_encoder.final_layer_norm.")

@@ -17,6 +17,8 @@ from support.readers import csv_scalars, tensorboard_scalars
 from support.training import Net, loader, trainer
 from support.wandb_file import wandb_rows
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = {1: 4, 3: 8, 5: 12}
 
 

@@ -8,7 +8,7 @@ from steptally.analysis import load
 from support.children import in_a_read_only_folder, in_child, on_a_full_disk
 from support.scripts import METRICS, STEPS, in_adapters
 
-pytestmark = pytest.mark.usefixtures("fork_server")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fork_server")]
 
 
 def assert_unharmed(outcome, bare_weights):

@@ -10,6 +10,8 @@ from steptally.analysis import load
 from support.children import Child, stuck
 from support.scripts import InJax, InTorch, in_adapters
 
+pytestmark = pytest.mark.slow
+
 FEW_SECONDS = 5
 
 

@@ -15,7 +15,7 @@ from support.children import (
 from support.readers import csv_scalars, record_rows
 from support.scripts import STEPS, in_adapters
 
-pytestmark = pytest.mark.usefixtures("fork_server")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fork_server")]
 
 
 def assert_one_whole_run(folder, file="rank0-*.jsonl"):

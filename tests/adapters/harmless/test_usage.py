@@ -25,6 +25,8 @@ from support.scripts import (
 )
 from support.training import same_weights
 
+pytestmark = pytest.mark.slow
+
 
 def steps_by_run():
     return sorted(len(record_rows(run, "step")) for run in Path().glob("**/steptally-runs/*"))

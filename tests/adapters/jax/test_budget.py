@@ -32,6 +32,8 @@ from support.flax_training import (
     train_step,
 )
 
+pytestmark = pytest.mark.slow
+
 STEP = jax.jit(train_step)
 EXAMPLES = [example(index) for index in range(20)]
 
@@ -50,6 +52,7 @@ def grain_loader(records=20, epochs=None, drop=False, workers=0, **sharding):
         sampler=grain.samplers.IndexSampler(records, shards, True, epochs, seed=0),
         operations=[grain.transforms.Batch(4, drop_remainder=drop)],
         worker_count=workers,
+        read_options=grain.ReadOptions(num_threads=2, prefetch_buffer_size=8),
     )
 
 

@@ -30,6 +30,8 @@ from support.flax_training import (
     split,
 )
 
+pytestmark = pytest.mark.slow
+
 ONLY_HEAD = {"body": False, "head": True}
 ONLY_BODY = {"body": True, "head": False}
 LABELS = {"body": "frozen", "head": "top"}

@@ -32,6 +32,8 @@ from support.flax_training import (
 from support.flops import block_forward, by_module, stem_step
 from support.readers import Logged, record_rows
 
+pytestmark = pytest.mark.slow
+
 SGD = optax.sgd(0.01)
 X, W = np.ones((8, 10), np.float32), np.ones((10, 10), np.float32)
 PRODUCT = 2 * 8 * 10 * 10

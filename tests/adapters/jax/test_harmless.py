@@ -18,6 +18,8 @@ from support import ROOT
 from support.flax_training import batches, make_state, sharded, train, train_step
 from support.readers import Logged, csv_scalars, record_rows
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("place", [lambda tree: tree, sharded], ids=["one device", "sharded"])
 def test_weights_are_bit_identical_and_the_step_is_traced_once(place):

@@ -9,6 +9,8 @@ from steptally.analysis import load
 from support.loops import WEIGHTS
 from support.ranks import LOOPBACK, free_port, launch
 
+pytestmark = pytest.mark.slow
+
 #: The samples in a step over both processes, each of which loads batches of 4.
 GLOBAL_STEP = {
     "own halves": 8,

@@ -13,6 +13,8 @@ from steptally.adapters.jax.params import weight_fingerprints
 from support import flax_training
 from support.readers import record_rows
 
+pytestmark = pytest.mark.slow
+
 WIDTH = 32
 QUIET = {"out": "run", "verbose": False}
 BF16 = jnp.bfloat16

@@ -35,6 +35,8 @@ from support.flax_training import (
 )
 from support.readers import Logged, record_rows
 
+pytestmark = pytest.mark.slow
+
 
 @functools.partial(jax.jit, static_argnums=1)
 def work(value, turns=40):

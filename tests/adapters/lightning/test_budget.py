@@ -50,12 +50,14 @@ def test_the_run_and_its_schedule_end_on_the_budget(callback, budget, data, opti
         assert summary["epoch"] == budget["epochs"]
 
 
+@pytest.mark.slow
 def test_a_budget_of_1000_steps_with_two_optimizers_is_1000_turns():
     model, fitter = Manual(), trainer(Tally(steps=1000))
     fitter.fit(model, loader())
     assert (len(model.seen), fitter.global_step) == (1000, 2000)
 
 
+@pytest.mark.slow
 def test_a_budget_goes_past_lightnings_default_of_1000_epochs(recwarn):
     model = Manual()
     trainer(Tally(steps=1002)).fit(model, loader(2))

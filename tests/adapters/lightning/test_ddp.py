@@ -6,6 +6,8 @@ from steptally import EpochSampler
 from support.ranks import run_script
 from support.readers import csv_scalars, record_rows
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):

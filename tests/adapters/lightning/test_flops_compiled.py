@@ -15,6 +15,8 @@ from support.flops import Block, Task, block_forward, by_module, fit, noise, ste
 from support.readers import Logged, record_rows
 from support.training import same_weights
 
+pytestmark = pytest.mark.slow
+
 BATCHES = [noise(2, 24, 32)] * 5
 EXPECTED = {"stem": stem_step(2, 24), "block": 3 * block_forward(2, 24)}
 INDUCTOR = pytest.param(

@@ -10,6 +10,8 @@ from torch import nn
 from support import SHARED
 from support.flops import Task, by_module, noise, tallied
 
+pytestmark = pytest.mark.slow
+
 UNET_FORWARD, UNET_STEP, LORA_STEP = 803_273_441_280, 2_406_773_063_680, 1_714_413_622_272
 VAE_ENCODING = 1_116_658_466_816
 

@@ -14,7 +14,10 @@ from support.flops import Block, Task, block_forward, noise, stem_step, tallied
 from support.readers import record_rows
 from support.training import loader, same_weights, trainer
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
 
 
 class DeviceBound(lightning.LightningModule):

@@ -14,6 +14,8 @@ from steptally.adapters.lightning import Tally
 from support.readers import Logged, record_rows
 from support.training import Manual, Net, Validating, loader, same_weights, trainer
 
+pytestmark = pytest.mark.slow
+
 
 def random_state():
     return random.getstate(), torch.get_rng_state().tolist()

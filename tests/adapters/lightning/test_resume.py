@@ -11,6 +11,8 @@ from steptally.adapters.lightning import EpochBudget, Tally
 from support.readers import Logged, record_rows
 from support.training import Manual, Net, Scheduled, Stream, Validating, dataset, loader, trainer
 
+pytestmark = pytest.mark.slow
+
 
 def shuffled(**options):
     return loader(12, sampler=EpochSampler(12), **options)

@@ -8,6 +8,8 @@ from support.readers import record_rows
 from support.spawning import GROUPS
 from support.strategies import SAMPLES, WEIGHTS, net_flops
 
+pytestmark = pytest.mark.slow
+
 STEPS = math.ceil(SAMPLES / 4)
 
 

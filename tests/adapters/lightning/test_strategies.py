@@ -7,6 +7,8 @@ from support import strategies
 from support.ranks import launch
 from support.training import Net, loader, trainer
 
+pytestmark = pytest.mark.slow
+
 #: The data-parallel and tensor-parallel sizes.
 SIZES = {
     "ddp": (4, 1),

@@ -9,6 +9,8 @@ import pytest
 from support.ranks import launch
 from support.readers import record_rows
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):

@@ -11,6 +11,8 @@ from steptally.adapters.torch import Tally
 from support.readers import record_rows
 from support.training import Validating, loader, trainer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():

@@ -9,7 +9,10 @@ from pytest import approx
 from steptally.adapters.torch import Tally
 from support.readers import record_rows
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
 
 
 def fit(after_step, **options):

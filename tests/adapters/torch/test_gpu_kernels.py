@@ -5,6 +5,8 @@ import torch
 
 from steptally.adapters.torch.flops.counter import FlopCounter
 
+pytestmark = pytest.mark.slow
+
 aten = torch.ops.aten
 #: Two sequences, four heads of width 16, 8 queries and 24 keys.
 ATTENTION = 4 * 2 * 4 * 8 * 24 * 16

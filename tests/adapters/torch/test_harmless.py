@@ -16,6 +16,8 @@ from support.loops import Plain, plain, run, train
 from support.readers import record_rows
 from support.training import loader, same_weights
 
+pytestmark = pytest.mark.slow
+
 QUIET = {"out": False, "verbose": False}
 
 

@@ -18,6 +18,8 @@ from torch.utils.checkpoint import checkpoint
 from steptally import ConfigError, TallyWarning
 from steptally.adapters.torch import Tally, plan
 
+pytestmark = pytest.mark.slow
+
 H100 = "NVIDIA H100 80GB HBM3"
 FP32, TF32, BF16 = 66.9e12, 494.7e12, 989.4e12
 #: Of `Net` on 4 samples. Only the head needs its input's gradient.

@@ -11,6 +11,8 @@ from support.loops import WEIGHTS
 from support.ranks import launch
 from support.readers import record_rows
 
+pytestmark = pytest.mark.slow
+
 #: How many of the four ranks see different data, and how many split each layer.
 SPREADS = {
     "ddp": (4, 1),

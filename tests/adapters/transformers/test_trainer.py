@@ -60,6 +60,7 @@ def test_loss_and_rate_agree_with_the_trainers_and_reach_its_history_and_tensorb
     assert len(entries) == 4 and scalars["tally/loss"] == approx(scalars["train/loss"], 1e-5)
 
 
+@pytest.mark.slow
 def test_another_integration_gets_the_metrics_on_their_own_step(monkeypatch, tmp_path):
     import mlflow
 

@@ -11,6 +11,8 @@ from steptally.callbacks.guard import Guard
 from support.ranks import launch
 from support.sharding import COUNT, assert_whole
 
+pytestmark = pytest.mark.slow
+
 #: The data-parallel size, whether the ranks step together, and whether gradients are shards.
 LAYOUTS = {
     "plain": [4, False, False],
