@@ -48,8 +48,11 @@ def nested_programs(equation: Any) -> Nested | None:
     if name == "cond":
         return Nested(tuple(params["branches"]), 1)
     if name == "scan":
-        first = params["num_consts"]
-        return Nested((params["jaxpr"],), 0, slice(first, first + params["num_carry"]))
+        if "ft_in" in params:
+            consts, carry, _ = map(len, params["ft_in"].unpack())
+        else:  # before JAX 0.11
+            consts, carry = params["num_consts"], params["num_carry"]
+        return Nested((params["jaxpr"],), 0, slice(consts, consts + carry))
     if name == "while":
         carried = slice(params["body_nconsts"], len(equation.invars))
         return Nested((params["body_jaxpr"],), params["cond_nconsts"], carried)
@@ -66,9 +69,11 @@ def repetitions(equation: Any) -> tuple[Any, int] | None:
         return params["jaxpr"], math.prod(mesh.shape[axis] for axis in _newly_manual(params))
     if name == "custom_partitioning":
         return params["call"], 1
+    if name == "scan":  # without `nested_programs`, since a count does not need the carry
+        return params["jaxpr"], params["length"]
     if name in ("cond", "while") or (nested := nested_programs(equation)) is None:
         return None
-    return nested.programs[0], params["length"] if name == "scan" else 1
+    return nested.programs[0], 1
 
 
 def _newly_manual(params: dict[str, Any]) -> Any:
