@@ -56,7 +56,8 @@ def nested_programs(equation: Any) -> Nested | None:
     if name == "while":
         carried = slice(params["body_nconsts"], len(equation.invars))
         return Nested((params["body_jaxpr"],), params["cond_nconsts"], carried)
-    if name in ("jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call"):
+    # `eval_jaxpr` is what later releases write in place of `closed_call`.
+    if name in ("jit", "remat2", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"):
         return Nested((params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"],))
     return None
 
