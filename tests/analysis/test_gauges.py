@@ -1,8 +1,10 @@
 """A gauge that a start row declares reaches every output, with no code of its own."""
 
+import base64
 import csv
 import json
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -124,3 +126,16 @@ def test_compare_shows_each_gauge_in_its_unit():
     lines = [" ".join(line.split()) for line in str(result).splitlines()]
     assert {"power 300 W 450 W +50.0%", "device_busy 50.0% 50.0% 0%"} <= set(lines)
     assert "memory" not in result.changes
+
+
+def test_the_page_charts_each_gauge_and_heads_with_the_logged_ones():
+    report(record()).write_html("page.html")
+    page = Path("page.html").read_text()
+    titles = set(re.findall(r'<section id="gauge-\d+"[^>]*><h2>(.*?)</h2>', page))
+    assert titles == {"Power", "Reserved memory", "Energy", "Device busy"}
+    tiles = dict(re.findall(r"<dt>(.*?)</dt><dd><b>(.*?)</b>", page))
+    assert (tiles["Power"], tiles["Reserved memory"]) == ("300 W", "3.00 GiB")
+    assert "Device busy" not in tiles
+    data = json.loads(re.search(r'id="data">(.*?)</script>', page)[1])["gauge-1"]
+    values = base64.b64decode(data["lines"][0]["value"]["bytes"])
+    assert (data["unit"], np.frombuffer(values).tolist()) == ("W", [100, 200, 600])
