@@ -1,4 +1,4 @@
-"""What a run left behind, turned into answers. It needs no framework and no GPU."""
+"""Reads run records and Nsight files, and reports on them. It needs no framework and no GPU."""
 
 from steptally.analysis.comparisons.changes import Change
 from steptally.analysis.comparisons.comparison import Comparison, compare

@@ -14,7 +14,7 @@ from steptally.analysis.comparisons import command as compare
 from steptally.analysis.errors import AnalysisError, CheckFailed
 from steptally.analysis.kernels import command as nsight
 from steptally.analysis.reports import command as report
-from steptally.text import printable
+from steptally.analysis.text import tell
 
 #: Each has HELP, `add_options(parser)`, and `execute(options)`, which returns any text to print.
 COMMANDS = {"report": report, "compare": compare, "nsight": nsight}
@@ -47,16 +47,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except CheckFailed as failure:
         with contextlib.suppress(BrokenPipeError):
             print(failure.result, flush=True)
-        print(f"steptally: {failure}", file=sys.stderr)
+        tell(str(failure))
         return _CHECK_FAILED
     except BrokenPipeError:
         # Python flushes once more on its way out, and would complain then.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
     except (AnalysisError, OSError) as error:
-        print(f"steptally: {printable(str(error))}", file=sys.stderr)
+        tell(str(error))
         return 1
     except KeyboardInterrupt:
-        print("steptally: interrupted", file=sys.stderr)
+        tell("interrupted")
         return _INTERRUPTED
     return 0

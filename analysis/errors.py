@@ -1,4 +1,4 @@
-"""How an analysis declines to give a number."""
+"""The errors of the analysis functions and commands."""
 
 
 class AnalysisError(ValueError):
@@ -6,7 +6,7 @@ class AnalysisError(ValueError):
 
 
 class CheckFailed(Exception):
-    """A command has its result, and that is over a limit which the user set."""
+    """A command's result is over a limit that the user set, as with `--fail-over`."""
 
     def __init__(self, message: str, result: str) -> None:
         super().__init__(message)

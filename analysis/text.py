@@ -1,24 +1,13 @@
-"""Tables for the terminal, and JSON, as the commands print them."""
+"""Sections, JSON and messages, as the commands print them."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import sys
 from typing import Any
 
 from steptally.record import spell_non_finite
 from steptally.text import printable
-
-
-def aligned(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[str]:
-    """Indented lines, with the columns in `left` to the left and the others to the right."""
-    rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = []
-    for row in rows:
-        cells = [x.ljust(widths[n]) if n in left else x.rjust(widths[n]) for n, x in enumerate(row)]
-        lines.append("  ".join(["", *cells]).rstrip())
-    return lines
 
 
 def as_sections(sections: dict[str, list[str]]) -> list[str]:
@@ -27,3 +16,8 @@ def as_sections(sections: dict[str, list[str]]) -> list[str]:
 
 def as_json(value: Any) -> str:
     return json.dumps(spell_non_finite(value), indent=2, allow_nan=False)
+
+
+def tell(message: str) -> None:
+    """Print one line on standard error, which leaves standard output to the result."""
+    print(f"steptally: {printable(message)}", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Between batches and steps, where accumulation runs on across epochs."""
+"""Converts between batches and steps when gradient accumulation carries over between epochs."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 
 class Accumulation:
-    """`every` is the batches in a step, or a schedule that gives them for a step's index."""
+    """An accumulation factor: `every` batches per step, or a schedule by the step's index."""
 
     def __init__(self, every: int | Callable[[int], int] = 1) -> None:
         self._schedule = every if callable(every) else None
@@ -17,13 +17,13 @@ class Accumulation:
         self._known_steps, self._known_batches = 1, self._sizes[0]
 
     def batches_in(self, steps: int) -> int:
-        """The batches in the first `steps` steps."""
+        """Return the number of batches in the first `steps` steps."""
         self._read_schedule(steps, 0)
         at = bisect_right(self._first_steps, steps) - 1
         return self._first_batches[at] + (steps - self._first_steps[at]) * self._sizes[at]
 
     def steps_in(self, batches: int) -> int:
-        """The steps that the first `batches` batches complete."""
+        """Return the number of steps that the first `batches` batches complete."""
         if self._schedule is None:
             return batches // self._sizes[0]
         self._read_schedule(0, batches)
@@ -31,7 +31,7 @@ class Accumulation:
         return self._first_steps[at] + (batches - self._first_batches[at]) // self._sizes[at]
 
     def steps_covering(self, batches: int) -> int:
-        """The fewest whole steps that hold `batches` batches."""
+        """Return the fewest whole steps that hold `batches` batches."""
         return self.steps_in(batches - 1) + 1 if batches else 0
 
     def _read_schedule(self, steps: int, batches: int) -> None:

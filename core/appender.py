@@ -1,4 +1,4 @@
-"""A file that takes many small pieces, and has each within a second."""
+"""A buffered, append-only file whose writes reach the operating system within a second."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _FLUSH_SECONDS = 1.0
 
 
 class Appender:
-    """Makes a new file, or raises FileExistsError. A fork of its process writes nothing."""
+    """Creates a new file, or raises FileExistsError. A forked child process writes nothing."""
 
     def __init__(self, path: Path) -> None:
         self._file = path.open("xb", 0)  # a fork would write a buffer of Python's as it exits
@@ -32,7 +32,7 @@ class Appender:
             self._set_timer()
 
     def _set_timer(self) -> None:
-        """Nothing more may come, as in a run that hangs until it is killed."""
+        """Schedule a flush, since a run that hangs may never write again."""
         if self._timer is not None:
             self._timer.join()  # it is in its last flush, if not done
         timer = threading.Timer(_FLUSH_SECONDS, self._flush_late)

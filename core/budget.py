@@ -1,4 +1,4 @@
-"""From epochs or samples to a number of steps, in exact arithmetic."""
+"""Converts a budget of epochs or samples to a number of steps, in exact arithmetic."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def count_batches(dataset_size: int, batch_size: int, world_size: int, drop_last: bool) -> int:
-    """Batches per epoch on one rank, with the data padded to divide evenly over the ranks."""
+    """Return one rank's batches per epoch, with the data padded to divide over the ranks."""
     share = ceil_div(dataset_size, world_size)
     if drop_last and share < batch_size:
         raise ConfigError(
@@ -96,7 +96,7 @@ class EpochShape:
 
 
 class Finish(NamedTuple):
-    """Where a budget runs out."""
+    """The step at which a budget ends."""
 
     step: int
     epochs: int | None  #: how many epochs the run enters, a last part of one included
@@ -113,7 +113,7 @@ class Budget:
 
     @classmethod
     def of(cls, epochs: float | None, steps: int | None, samples: int | None) -> Budget | None:
-        """The budget that a user's options ask for, if any."""
+        """Return the budget that a user's options ask for, or None if they ask for none."""
         options = {"epochs": epochs, "steps": steps, "samples": samples}
         given = [f"{name}={value!r}" for name, value in options.items() if value is not None]
         if len(given) > 1:
@@ -143,7 +143,7 @@ class Budget:
         return cls(epochs=rounds * epochs, rounds=rounds)
 
     def first(self, rounds: int) -> Budget:
-        """The budget up to the end of a round. Each counts from the start, so none drifts."""
+        """Return the budget of the first `rounds` rounds, so that rounding never accumulates."""
         share = Fraction(rounds, self.rounds or 1)
         if self.epochs is not None:
             return Budget(epochs=self.epochs * share)
@@ -158,7 +158,7 @@ class Budget:
         return f"steps={self.steps}" if self.steps is not None else f"samples={self.samples}"
 
     def finish(self, shapes: Sequence[EpochShape], epoch: int = 0, step: int = 0) -> Finish | None:
-        """Where the run ends, seen from the start of `epoch`, after `step` steps.
+        """Return where the run ends, counting from the start of `epoch`, after `step` steps.
 
         `shapes` describes that epoch and those after it; the last one repeats. The result is
         None if they do not say enough.

@@ -16,7 +16,7 @@ VARIABLE = "STEPTALLY_CAPTURE"
 
 
 def check_window(window: object) -> tuple[int, int]:
-    """`profile=` as two counts of finished steps: where to start, and where to stop."""
+    """Check `profile=`, and return the counts of finished steps at which to start and stop."""
     if not isinstance(window, tuple | list) or len(window) != 2:
         raise ConfigError(
             f"profile={window!r} is not a window of steps. Pass one such as (10, 13), which "
@@ -28,7 +28,7 @@ def check_window(window: object) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Capture:
-    """A command's request. Its steps count from the start of the process, resumed or not.
+    """A request from `steptally nsight --run`. Its steps count from the process's start.
 
     With "framework", the Tally runs the framework's profiler and writes a trace. With "nsight",
     it tells the tool that it runs under when to collect, by cudaProfilerStart and
@@ -50,7 +50,7 @@ class Capture:
 
 
 def trace_file(folder: str | os.PathLike[str], rank: int = 0) -> Path:
-    """Where the torch profiler's trace of a window goes."""
+    """Return the path of the torch profiler's trace of a window."""
     return Path(folder, f"rank{rank}.trace.json")
 
 

@@ -18,7 +18,7 @@ def _exact(value: object) -> Fraction | None:
 
 
 def positive_number(name: str, value: object, example: str = "0.2, 1.2 or 3") -> Fraction:
-    """`value` as the exact decimal that the user wrote."""
+    """Check that `value` is above zero, and return the exact decimal that the user wrote."""
     number = _exact(value)
     if number is None or number <= 0:
         raise ConfigError(
@@ -28,7 +28,7 @@ def positive_number(name: str, value: object, example: str = "0.2, 1.2 or 3") ->
 
 
 def whole_number(name: str, value: object, least: int = 1) -> int:
-    """`value` as an int. A float with no fraction, such as 1e6, is accepted."""
+    """Check that `value` is a count, and return it as an int. A float such as 1e6 passes."""
     number = _exact(value)
     if number is None or number.denominator != 1 or number < least:
         raise ConfigError(

@@ -36,13 +36,13 @@ class ParamCount:
 
 
 def listed(paths: Sequence[str]) -> str:
-    """Parameters by name, for a warning."""
+    """Join the names of parameters for a warning, and abbreviate a long list."""
     more = f" and {len(paths) - 8} more in {module_name(paths)}" if len(paths) > 8 else ""
     return ", ".join(paths[:8]) + more
 
 
 def module_name(paths: Sequence[str], depth: int = 1) -> str:
-    """A name for the modules that hold these dotted parameter paths, such as `unet`."""
+    """Return a name for the modules that hold these dotted parameter paths, such as `unet`."""
     modules = _modules(paths, depth)
     if len(modules) > _MOST_MODULES:
         modules[_MOST_MODULES - 1 :] = [f"{len(modules) - _MOST_MODULES + 1}_more"]
@@ -57,7 +57,7 @@ def _modules(paths: Sequence[str], depth: int) -> list[str]:
 
 
 def name_groups(groups: Sequence[tuple[str | None, Sequence[str]]]) -> list[str]:
-    """A unique name for each group, from its own name (or None) and its parameters' paths."""
+    """Name each parameter group uniquely, from its own name (or None) and its paths."""
     plain = [own or module_name(paths) for own, paths in groups]
     reserved = {own for own, _ in groups if own}
     names: list[str] = []

@@ -1,4 +1,4 @@
-"""How steptally objects: an error before training, a warning during it."""
+"""The error for options that cannot work, and the warning for trouble during training."""
 
 import sys
 import warnings

@@ -1,4 +1,4 @@
-"""How much a budget asks of one device, worked out before there is a loader to ask."""
+"""Works out for `plan` the steps and batches in a budget, without a data loader."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from steptally.errors import ConfigError
 
 
 class Extent(NamedTuple):
+    """The length of a planned run."""
+
     steps: int
     #: On one device, in full batches. A short one counts as its share of a full one.
     batches: Fraction
@@ -26,7 +28,7 @@ def extent_of(
     world_size: int,
     drop_last: bool,
 ) -> Extent:
-    """The arguments are those of `step_budget`, already checked one by one."""
+    """Return the length of a run. The arguments are those of `step_budget`, already checked."""
     batches = batches_per_epoch
     filled = Fraction(batches or 0)
     if dataset_size is not None:

@@ -14,7 +14,7 @@ Amounts = Mapping[str, float]
 
 @dataclass(frozen=True)
 class Flops:
-    """Some work on one device. The dtypes are named as in the table of peaks."""
+    """The FLOPs of some work on one device. The dtypes are named as in the table of peaks."""
 
     model: Amounts = field(default_factory=dict)  #: by dtype; what MFU counts
     #: By dtype; what HFU counts besides. None where that is unknown.
@@ -34,7 +34,7 @@ class Flops:
 
 
 def blend(parts: Iterable[tuple[float, Flops]]) -> Flops:
-    """The sum of each count times its weight."""
+    """Return the weighted sum of several FLOP counts."""
     sums: tuple[dict[str, float], ...] = ({}, {}, {})
     knows_recomputed = True
     for weight, flops in parts:
@@ -49,7 +49,7 @@ def blend(parts: Iterable[tuple[float, Flops]]) -> Flops:
 
 
 class FlopSum:
-    """Adds up operations as a counter meets them."""
+    """A running total of FLOPs, to which a counter adds each operation."""
 
     def __init__(self) -> None:
         self._amounts: dict[tuple[str, str | None, bool], float] = {}
@@ -75,7 +75,7 @@ class FlopSum:
 
 
 def seconds_at_peak(amounts: Amounts, peak_tflops: Amounts) -> float | None:
-    """The least time that the work could take. Over the time that it took, this is the MFU."""
+    """Return the time that the work takes at peak speed. MFU is that over the actual time."""
     seconds = 0.0
     for dtype, amount in amounts.items():
         if dtype not in peak_tflops:
@@ -85,7 +85,7 @@ def seconds_at_peak(amounts: Amounts, peak_tflops: Amounts) -> float | None:
 
 
 def dtype_name(dtype: object) -> str:
-    """A torch or numpy dtype, as the table of peaks names it."""
+    """Return the name that the table of peaks has for a torch or numpy dtype."""
     name = str(dtype).removeprefix("torch.")
     if name.startswith(("float8", "float4")):
         return f"fp{name[5]}"

@@ -24,7 +24,7 @@ _OWN_FIELDS = {Step: {gauge.name for gauge in MEMORY_GAUGES}, End: {PEAK_MEMORY.
 
 
 def declared_gauges(*starts: Start) -> tuple[GaugeInfo, ...]:
-    """The gauges of a run with these start rows. The first declaration of a name holds."""
+    """Return the gauges that these start rows declare. A name's first declaration holds."""
     by_name: dict[str, GaugeInfo] = {}
     for gauge in (*MEMORY_GAUGES, *(gauge for start in starts for gauge in start.gauges or ())):
         by_name.setdefault(gauge.name, gauge)
@@ -34,7 +34,7 @@ def declared_gauges(*starts: Start) -> tuple[GaugeInfo, ...]:
 def gauge_fields(
     readings: Mapping[str, float | None], row: type[Step | End] = Step
 ) -> dict[str, Any]:
-    """The keyword arguments that put readings in a row. None, NaN and infinity are left out."""
+    """Return the keyword arguments that put readings in a row, without None, NaN or infinity."""
     fields: dict[str, Any] = {}
     for name, value in readings.items():
         if value is None or not math.isfinite(value):
@@ -47,7 +47,7 @@ def gauge_fields(
 
 
 def gauge_readings(rows: Sequence[Step] | Sequence[End], name: str) -> list[float | None]:
-    """One gauge's reading in each of the rows, or None where a row has none."""
+    """Return one gauge's reading in each of the rows, or None where a row has none."""
     if rows and name in _OWN_FIELDS[type(rows[0])]:
         return list(map(attrgetter(name), rows))
     return [row.gauges.get(name) if row.gauges else None for row in rows]

@@ -13,6 +13,8 @@ SAMPLES = "samples"
 TOKENS = "tokens"
 SAMPLES_PER_SECOND = "samples_per_second"
 TOKENS_PER_SECOND = "tokens_per_second"
+#: Each running total, with the name of its rate.
+RATES = {SAMPLES: SAMPLES_PER_SECOND, TOKENS: TOKENS_PER_SECOND}
 FLOPS_PER_STEP = "flops_per_step"
 MODULE_FLOPS = "flops/"
 TFLOPS = "tflops"
@@ -61,5 +63,5 @@ COUNTING = "counting"
 
 
 def user_phase(name: str) -> str:
-    """What a phase of the user's is called beside the standard ones, as in `time/user_data`."""
+    """Return the metric name of a user's phase: `user_data` if they called it `data`."""
     return f"user_{name}" if name in PHASES else name

@@ -6,14 +6,14 @@ import difflib
 from typing import NamedTuple
 
 from steptally.errors import ConfigError
-from steptally.peak_table import PARTS
+from steptally.peak_table import CHIPS
 
 # Drivers differ on whether a name starts with the vendor.
 _VENDORS = ("nvidia", "amd")
 
 
 class Peak(NamedTuple):
-    """The most that one device can compute in one dtype."""
+    """The peak FLOP rate of one device in one dtype."""
 
     tflops: float  #: dense, for one device as the framework names it
     source: str  #: short, for a note to the user
@@ -30,7 +30,7 @@ def listed_peak(device: str, dtype: str) -> Peak | None:
 
 
 def listed_name(device: object) -> str:
-    """The table's spelling of a name that a user gave. Raises ConfigError if it has none."""
+    """Return the table's spelling of a device's name, or raise ConfigError if it has none."""
     words = _words(str(device))
     if words in _NAMES:
         return _NAMES[words]
@@ -50,10 +50,10 @@ def _words(device: str) -> tuple[str, ...]:
     return words[1:] if words and words[0] in _VENDORS else words
 
 
-_NAMES = {_words(name): name for part in PARTS for name in part.names}
+_NAMES = {_words(name): name for chip in CHIPS for name in chip.names}
 _PEAKS = {
-    (_words(name), dtype): Peak(float(tflops), part.source)
-    for part in PARTS
-    for name in part.names
-    for dtype, tflops in part.tflops.items()
+    (_words(name), dtype): Peak(float(tflops), chip.source)
+    for chip in CHIPS
+    for name in chip.names
+    for dtype, tflops in chip.tflops.items()
 }

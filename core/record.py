@@ -32,7 +32,7 @@ _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 def new_run_id() -> str:
-    """Sorts by time, and leaves Python's global random state alone."""
+    """Return an id that sorts by time. Python's global random state is not used."""
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
 
 
@@ -97,7 +97,7 @@ class RecordWriter:
 
 
 def _plain_lines(rows: Sequence[Row]) -> bytes | None:
-    """The rows as lines, or None if one has a NaN, an infinity, or text that is not ASCII."""
+    """Encode rows with msgspec. Returns None if one has NaN, infinity or non-ASCII text."""
     try:
         lines = _encode_lines(rows)
     except (TypeError, ValueError):
@@ -120,7 +120,7 @@ def _line(row: Row) -> bytes:
 
 
 def spell_non_finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they are stored as the text that `float()` reads back."""
+    """Replace NaN and infinity, which JSON lacks, with text that `float()` reads back."""
     if isinstance(value, Mapping):
         return {name: spell_non_finite(item) for name, item in value.items()}
     if isinstance(value, list | tuple):

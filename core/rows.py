@@ -26,12 +26,12 @@ R = TypeVar("R", bound="_Row")
 
 
 def _always_written(default: Any) -> Any:
-    """A default that the record spells out, since msgspec omits only the plain ones."""
+    """Declare a default that is written to the record. msgspec omits only plain defaults."""
     return field(default_factory=lambda: default)
 
 
 def _required(name: str) -> Any:
-    """A field with no default after one that has a default, which msgspec cannot declare."""
+    """Declare a required field after an optional one, which msgspec cannot do directly."""
 
     def refuse() -> None:
         raise ValidationError(f"Object missing required field `{name}`")
@@ -55,7 +55,7 @@ class _Row(
 
 
 class Header(_Row, frozen=True, kw_only=True, tag="header"):
-    """A file's first line, which says who wrote it."""
+    """The first line of a file, which names the process that wrote it."""
 
     format: int
     steptally: str | None = None

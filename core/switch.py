@@ -8,10 +8,10 @@ def _value() -> str:
 
 
 def switched_on() -> bool:
-    """Whether to measure a script that does not mention steptally."""
+    """Return whether to measure a script that does not mention steptally."""
     return _value() in ("1", "true", "yes", "on")
 
 
 def switched_off() -> bool:
-    """Whether to measure nothing. A budget still holds."""
+    """Return whether measuring is off. A budget still holds then."""
     return _value() in ("0", "false", "no", "off")

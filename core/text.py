@@ -1,6 +1,7 @@
-"""Values as people read them, in plain text that suits a terminal, a notebook and a log file."""
+"""Formats values and tables as plain text, for a terminal, a notebook or a log file."""
 
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Collection, Mapping, Sequence
 
 from steptally import names
 
@@ -12,7 +13,7 @@ def seconds(value: float) -> str:
 
 
 def duration(value: float) -> str:
-    """Seconds, or minutes or hours once they are many."""
+    """Format a time in seconds, minutes or hours, whichever suits its length."""
     if value < 120:
         return seconds(value)
     return f"{figure(value / 60)} min" if value < 7200 else f"{figure(value / 3600)} h"
@@ -25,18 +26,25 @@ def flop(value: float) -> str:
 
 
 def size(value: float) -> str:
-    """Of bytes."""
+    """Format a number of bytes in MiB or GiB."""
     return f"{figure(value / 2**30)} GiB" if value >= 2**30 else f"{figure(value / 2**20)} MiB"
 
 
 def quantity(value: float, unit: str) -> str:
-    """A value with its unit, which is one of those that a gauge may have."""
+    """Format a gauge's value in its unit."""
     if unit == "bytes":
         return size(value)
     if unit == "ratio":
         return f"{value:.1%}"
     number = f"{value:,}" if isinstance(value, int) else figure(value)
     return number if unit in ("count", "") else f"{number} {printable(unit)}"
+
+
+def percent(part: float, whole: float = 1) -> str:
+    """Format a share so that only zero reads as 0.0%. It is empty if the whole is zero."""
+    if not whole:
+        return ""
+    return "<0.1%" if 0 < part / whole < 0.001 else f"{part / whole:.1%}"
 
 
 def several(count: int, noun: str) -> str:
@@ -49,21 +57,48 @@ def rank_list(ranks: Sequence[int]) -> str:
 
 
 def figure(value: float) -> str:
-    """About three significant digits, with no exponent."""
+    """Format a number to about three significant digits, with no exponent."""
     rounded = abs(float(f"{value:.3g}"))
     decimals = next((n for n in range(6) if rounded >= 10.0 ** (2 - n)), 6)
     return f"{value:,.{decimals}f}"
 
 
 def printable(name: str) -> str:
-    """A user's name for something, with line breaks and terminal codes made visible."""
+    """Escape the line breaks and terminal codes in text that came from the user."""
     if name.isprintable():
         return name
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in name)
 
 
+def aligned(
+    rows: Sequence[Sequence[str]],
+    left: Collection[int] = (0,),
+    min_widths: Mapping[int, int] | None = None,
+    indent: str = "  ",
+) -> list[str]:
+    """Lay out a table as lines. The columns in `left` are aligned left, and the others right."""
+    columns = []
+    for index, column in enumerate(zip(*rows, strict=True)):
+        cells = [printable(cell) for cell in column]
+        width = max((min_widths or {}).get(index, 0), *map(len, cells))
+        columns.append([x.ljust(width) if index in left else x.rjust(width) for x in cells])
+    return [(indent + "  ".join(row)).rstrip() for row in zip(*columns, strict=True)]
+
+
+def wrapped(text: str, prefix: str) -> list[str]:
+    """Wrap a paragraph to 79 columns, hanging under `prefix`. Names and paths stay whole."""
+    return textwrap.wrap(
+        printable(text),
+        79,
+        initial_indent=prefix,
+        subsequent_indent=" " * len(prefix),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
 def progress_text(step: int, metrics: Mapping[str, float]) -> str:
-    """One whole line, with no terminal codes, so that it suits a log file."""
+    """Format the progress line. It has no terminal codes, so that it suits a log file."""
     parts = [f"step {step:,}"]
     if names.PROGRESS in metrics:
         parts[0] += f" ({metrics[names.PROGRESS]:.0%})"

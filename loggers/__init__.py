@@ -1,4 +1,4 @@
-"""Metrics out. Pass these in `loggers=`; docs/loggers.md lists what else it accepts.
+"""The loggers that `loggers=` takes. docs/loggers.md lists what else it accepts.
 
 None of them imports its library before a run starts.
 """

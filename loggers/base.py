@@ -1,4 +1,4 @@
-"""What each kind of logger provides."""
+"""The interface of a logger: a `Destination` opens a `Writer` for each run."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ class Writer(NamedTuple):
 
 @runtime_checkable
 class Destination(Protocol):
-    """Settings only, so that a Tally can be pickled, and can serve several runs."""
+    """A logger's settings. It has no state, so a Tally can be pickled and serve several runs."""
 
     def open_writer(self, folder: Path) -> Writer:
-        """Called in the training thread of process 0. `folder` is the run's own."""
+        """Open the logger for the run in `folder`, in the training thread of process 0."""
 
 
-def prefixed(report: LogEntry) -> dict[str, float]:
-    return {PREFIX + name: value for name, value in report.metrics.items()}
+def prefixed(entry: LogEntry) -> dict[str, float]:
+    return {PREFIX + name: value for name, value in entry.metrics.items()}
 
 
 def require(module: str, package: str) -> None:

@@ -1,4 +1,4 @@
-"""What `loggers=` accepts."""
+"""Checks the value of `loggers=`, and opens each logger in it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _BY_NAME: dict[str, Callable[[], Destination]] = {
 
 
 def check_loggers(loggers: Any) -> tuple[Any, ...]:
-    """The value of `loggers=`, one logger or several, as a checked tuple."""
+    """Check the value of `loggers=`, which is one logger or several, and return a tuple."""
     if loggers is None:
         return ()
     several = isinstance(loggers, Collection | Iterator) and not isinstance(loggers, str)
@@ -56,13 +56,13 @@ def _checked(logger: Any) -> Any:
 
 
 def distinct(loggers: Iterable[Any]) -> list[Any]:
-    """Each once. Our own are settings, so equal ones are the same; anyone else's may hold state."""
+    """Drop duplicates. Our loggers compare by value; others may hold state, so by identity."""
     keyed = {x if type(x) in _BY_NAME.values() or x == CONSOLE else id(x): x for x in loggers}
     return list(keyed.values())
 
 
 def label(logger: Any) -> str:
-    """What a warning calls it."""
+    """Return the logger's name for a warning."""
     return CONSOLE if logger == CONSOLE else getattr(logger, "__name__", type(logger).__name__)
 
 

@@ -1,4 +1,4 @@
-"""The progress line, and how text reaches the console."""
+"""Writes the progress line and other text to the console."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from steptally.text import progress_text
 
 
 def write_lines(text: str) -> None:
-    """In one write, unlike `print`: in a notebook, a Rich bar recurses on an unfinished line."""
+    """Print in a single write. In a notebook, a Rich bar recurses on an unfinished line."""
     sys.stdout.write(f"{text}\n")
     sys.stdout.flush()
 
 
-def progress_line(report: LogEntry) -> str:
-    return progress_text(report.step, report.metrics)
+def progress_line(entry: LogEntry) -> str:
+    return progress_text(entry.step, entry.metrics)

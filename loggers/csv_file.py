@@ -45,8 +45,8 @@ class _Table:
             )
         return columns
 
-    def append(self, report: LogEntry) -> None:
-        row = {_STEP: report.axis, **prefixed(report)}
+    def append(self, entry: LogEntry) -> None:
+        row = {_STEP: entry.axis, **prefixed(entry)}
         columns = self._read_columns()  # each time, since another run may share the file
         new = [name for name in row if name not in columns]
         if new or not self._tidy:
@@ -57,7 +57,7 @@ class _Table:
         self._tidy = True
 
     def _rewrite(self, columns: list[str]) -> None:
-        """By way of a second file, so that a kill or a full disk loses no earlier row."""
+        """Rewrite the header through a temporary file, so a kill or a full disk loses no row."""
         self._path.touch()
         draft = self._path.with_name(f"{self._path.name}.new")
         with (

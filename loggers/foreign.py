@@ -1,4 +1,4 @@
-"""Other libraries' loggers, known by their methods, and plain functions."""
+"""Writers for plain functions and for other libraries' loggers, recognized by their methods."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from steptally.rows import LogEntry
 
 
 def writer_for(logger: Any) -> Writer | None:
-    """None if this is no logger. The script's own writers are flushed, and stay open."""
+    """Return a writer, or None if this is no logger. The script's own writers stay open."""
 
     def flush(completed: bool) -> None:
         if hasattr(logger, "flush"):
@@ -19,25 +19,25 @@ def writer_for(logger: Any) -> Writer | None:
     if hasattr(logger, "log_metrics"):
         return _lightning(logger)
     if hasattr(logger, "write_scalars"):  # CLU
-        return Writer(lambda report: logger.write_scalars(report.axis, prefixed(report)), flush)
+        return Writer(lambda entry: logger.write_scalars(entry.axis, prefixed(entry)), flush)
     if hasattr(logger, "record_metrics"):  # the ML Diagnostics SDK's `metrics`
-        return Writer(lambda report: logger.record_metrics(entries(report)))
+        return Writer(lambda entry: logger.record_metrics(entries(entry)))
     # The SummaryWriter of torch or tensorboardX, or that of Flax.
     if (add := getattr(logger, "add_scalar", getattr(logger, "scalar", None))) is not None:
 
-        def add_each(report: LogEntry) -> None:
-            for name, value in prefixed(report).items():
-                add(name, value, report.axis)
+        def add_each(entry: LogEntry) -> None:
+            for name, value in prefixed(entry).items():
+                add(name, value, entry.axis)
 
         return Writer(add_each, flush)
     if callable(logger):
-        return Writer(lambda report: logger(prefixed(report), report.axis))
+        return Writer(lambda entry: logger(prefixed(entry), entry.axis))
     return None
 
 
 def _lightning(logger: Any) -> Writer:
-    def write(report: LogEntry) -> None:
-        logger.log_metrics(prefixed(report), step=report.axis)
+    def write(entry: LogEntry) -> None:
+        logger.log_metrics(prefixed(entry), step=entry.axis)
         if hasattr(logger, "save"):  # as the Trainer does, so that a killed run keeps its rows
             logger.save()
 

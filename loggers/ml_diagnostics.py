@@ -43,13 +43,13 @@ class MLDiagnostics:
                 "ML Diagnostics has no active run, and publishes nothing until it has one. "
                 "Call machinelearning_run(...) before training."
             )
-        return Writer(lambda report: sdk.metrics.record_metrics(entries(report)))
+        return Writer(lambda entry: sdk.metrics.record_metrics(entries(entry)))
 
 
-def entries(report: LogEntry) -> list[dict[str, Any]]:
-    """The argument of the SDK's `record_metrics`."""
+def entries(entry: LogEntry) -> list[dict[str, Any]]:
+    """Convert a log entry to the argument of the SDK's `record_metrics`."""
     found = []
-    for name, value in report.metrics.items():
+    for name, value in entry.metrics.items():
         card, factor = _CARDS.get(name, (names.PREFIX + name, 1))
-        found.append({"metric_name": card, "value": value * factor, "step": report.axis})
+        found.append({"metric_name": card, "value": value * factor, "step": entry.axis})
     return found

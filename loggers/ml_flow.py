@@ -31,12 +31,12 @@ class MLflow:
         # The active run belongs to this thread. The logger's own would silently start another.
         active = mlflow.active_run() if self.tracking_uri is None else None
         run_id = self.run_id or (active.info.run_id if active else None)
-        run = _Run(self.tracking_uri or mlflow.get_tracking_uri(), run_id)
+        run = _RunWriter(self.tracking_uri or mlflow.get_tracking_uri(), run_id)
         return Writer(run.write, run.close)
 
 
-class _Run:
-    """It connects on the first report, so that a server that is down cannot delay training."""
+class _RunWriter:
+    """Writes to one run. It connects on the first entry, so a dead server delays no training."""
 
     def __init__(self, tracking_uri: str, run_id: str | None) -> None:
         self._tracking_uri = tracking_uri
@@ -44,7 +44,7 @@ class _Run:
         self._ours = run_id is None
         self._client: Any = None
 
-    def write(self, report: LogEntry) -> None:
+    def write(self, entry: LogEntry) -> None:
         import mlflow
         from mlflow.entities import Metric
 
@@ -55,9 +55,9 @@ class _Run:
         elif self._run_id is None:
             self._run_id = self._client.create_run(_DEFAULT_EXPERIMENT).info.run_id
         now = int(time.time() * 1000)
-        metrics = prefixed(report).items()
+        metrics = prefixed(entry).items()
         self._client.log_batch(
-            self._run_id, [Metric(_allowed(k), float(v), now, report.axis) for k, v in metrics]
+            self._run_id, [Metric(_allowed(k), float(v), now, entry.axis) for k, v in metrics]
         )
 
     def close(self, completed: bool) -> None:
@@ -66,6 +66,6 @@ class _Run:
 
 
 def _allowed(name: str) -> str:
-    """MLflow refuses a whole batch for one name that is not a plain, normal path."""
+    """Make a metric's name a plain path, since MLflow refuses a whole batch for one bad name."""
     parts = re.sub(r"[^\w./ -]", "_", name)[:_LONGEST_NAME].split("/")
     return "/".join("_" if part in ("", ".", "..") else part for part in parts)

@@ -26,9 +26,9 @@ class TensorBoard:
 
         events = EventFileWriter(os.path.expanduser(folder if self.folder is None else self.folder))
 
-        def write(report: LogEntry) -> None:
-            event = Event(wall_time=time.time(), step=report.axis)
-            for name, value in prefixed(report).items():
+        def write(entry: LogEntry) -> None:
+            event = Event(wall_time=time.time(), step=entry.axis)
+            for name, value in prefixed(entry).items():
                 event.summary.value.add(tag=name, simple_value=value)
             events.add_event(event)
             events.flush()

@@ -33,10 +33,11 @@ class WandB:
 
 
 class _History:
-    """W&B has one row counter, and discards what a script logs with a `step=` behind it.
+    """Writes to a run's history without disturbing the script's own `wandb.log` calls.
 
-    So our values have an axis of their own, and we move the counter on only while it is behind
-    the training step. Otherwise they join the script's current row, one report to a row.
+    W&B has one row counter, and discards what a script logs with a `step=` behind it. So our values
+    have an axis of their own, and we advance the counter only while it is behind the training step.
+    Otherwise they join the script's current row, one entry to a row.
     """
 
     def __init__(self, run: Any, ours: bool) -> None:
@@ -47,11 +48,11 @@ class _History:
         run.define_metric(AXIS, hidden=True)
         run.define_metric(f"{PREFIX}*", step_metric=AXIS)
 
-    def write(self, report: LogEntry) -> None:
-        self._held.append(report)
+    def write(self, entry: LogEntry) -> None:
+        self._held.append(entry)
         while self._held:
             row = self._run.step
-            may_move = row < report.axis or len(self._held) > _MOST_HELD
+            may_move = row < entry.axis or len(self._held) > _MOST_HELD
             if row == self._joined and not may_move:
                 return
             self._log_oldest(row, commit=may_move)
@@ -61,8 +62,8 @@ class _History:
             self._run.log({}, commit=True)
             self._joined = None
         else:
-            report = self._held.popleft()
-            self._run.log({**prefixed(report), AXIS: report.axis}, commit=commit)
+            entry = self._held.popleft()
+            self._run.log({**prefixed(entry), AXIS: entry.axis}, commit=commit)
             # Asked again, since the script may have moved on in the meantime.
             self._joined = None if commit else self._run.step
 

@@ -1,6 +1,7 @@
 """Each source folder imports only the layers below it."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 
@@ -41,6 +42,16 @@ def test_a_lower_layer_imports_no_framework_and_nothing_above_it(layer):
         else:
             allowed = sys.stdlib_module_names | LIBRARIES.get(layer, set())
             assert name[0] in allowed, (path, name)
+
+
+def test_no_modules_of_the_lower_layers_import_each_other_in_a_circle():
+    graph = {}
+    for path in (path for layer in MAY_IMPORT for path in (ROOT / layer).rglob("*.py")):
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        module = ("steptally", *parts[parts[0] == "core" :])
+        # An import names a module, or something in one.
+        graph[module] = {tuple(x) for name in imports(path) for x in (name, name[:-1])}
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_importing_steptally_and_its_idle_entry_point_loads_no_framework():

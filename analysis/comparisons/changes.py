@@ -1,4 +1,4 @@
-"""Each metric of one run beside the other's."""
+"""Computes the change in each metric from one run to another."""
 
 from __future__ import annotations
 
@@ -15,8 +15,7 @@ from steptally.gauges import PEAK_MEMORY
 
 #: The column that each is a rate of.
 _RATES = {
-    names.SAMPLES_PER_SECOND: "samples",
-    names.TOKENS_PER_SECOND: "tokens",
+    **{rate: total for total, rate in names.RATES.items()},
     names.TFLOPS: "flops",
     names.MFU: "flops",
 }
@@ -41,7 +40,10 @@ _MOST_OWN_PHASES = 100
 
 @dataclass(frozen=True)
 class Change:
-    """Each change is a share of `a`, so 0.05 is 5% more. None stands for unknown."""
+    """One metric in runs A and B. A change is a share of `a`, so 0.05 is 5% more.
+
+    None stands for unknown.
+    """
 
     a: float | None
     b: float | None
@@ -51,7 +53,7 @@ class Change:
     high: float | None = None
 
     def inverse(self) -> Change:
-        """From a rate to the time for each unit."""
+        """Convert the change in a rate to the change in the time per unit."""
         a, b = (1 / value if value else None for value in (self.a, self.b))
         ends = (self.change, self.high, self.low)
         return Change(a, b, *(None if x is None or x <= -1 else 1 / (1 + x) - 1 for x in ends))
@@ -62,7 +64,7 @@ def changes(a: Digest, b: Digest) -> dict[str, Change]:
 
 
 def gauge_units(a: Digest, b: Digest) -> dict[str, str]:
-    """The unit of each gauge that is compared, by its name."""
+    """Return the unit of each gauge that is compared, by its name."""
     return {gauge.name: gauge.unit for gauge in (PEAK_MEMORY, *a.gauges, *b.gauges)}
 
 
@@ -93,7 +95,7 @@ def _change(name: str, a: Digest, b: Digest) -> Change:
 
 
 def _noise(name: str, run: Digest) -> Noise | None:
-    """From one rank: ranks that wait for each other are no independent samples."""
+    """Estimate a metric's noise on the lead rank. Synchronized ranks are not independent."""
     rank = run.lead
     if name in _RATES:
         every = [process.steps for process in rank.processes]

@@ -21,7 +21,7 @@ _UNFINISHED = {"failed": "ended with an exception", "open": "was killed, or is s
 
 
 def compare(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Comparison:
-    """From run `a` to run `b`. Each is a path that `report` takes."""
+    """Compare run `b` with the baseline `a`. Each is a path that `report` takes."""
     return Comparison(Replay(a).digest(), Replay(b).digest())
 
 
@@ -54,7 +54,7 @@ class Comparison:
         return "step", self.changes.get(names.STEP_TIME, Change(None, None))
 
     def is_slower(self, by: float = 0.0) -> bool:
-        """Whether the whole interval lies above this share, such as 0.05."""
+        """Return whether B's slowdown is above `by`, such as 0.05, over the whole interval."""
         if self.time.low is None:
             raise AnalysisError(
                 f"a slowdown cannot be told from noise: each run needs at least {FEWEST_STEPS} "

@@ -28,7 +28,7 @@ class Noise(NamedTuple):
 
 
 def noise_of(tops: Column, bottoms: Column) -> Noise | None:
-    """Of the sum of the tops over the sum of the bottoms, with one of each for a step."""
+    """Estimate the noise of `sum(tops) / sum(bottoms)`. Each array has one value per step."""
     known = ~np.isnan(tops + bottoms)
     tops, bottoms = tops[known], bottoms[known]
     if len(tops) < FEWEST_STEPS or min(tops.sum(), bottoms.sum()) <= 0:
@@ -43,6 +43,6 @@ def noise_of(tops: Column, bottoms: Column) -> Noise | None:
 
 
 def interval(ratio: float, a: Noise, b: Noise) -> tuple[float, float]:
-    """Around the ratio of two values, and so never below zero."""
+    """Return the 95% interval of a ratio. It is on a log scale, so it stays above zero."""
     spread = math.exp(_T[min(a.freedom, b.freedom)] * math.hypot(a.error, b.error))
     return ratio / spread, ratio * spread

@@ -7,15 +7,15 @@ from typing import Any
 
 from steptally import names
 from steptally.analysis.comparisons.changes import Change
-from steptally.analysis.text import aligned, as_sections
-from steptally.callbacks.tables import note_text, share
+from steptally.analysis.text import as_sections
+from steptally.callbacks.tables import note_text
 from steptally.flops import TERA
-from steptally.text import flop, printable, quantity, seconds
+from steptally.text import aligned, flop, percent, printable, quantity, seconds
 
 _FORMS: dict[str, Callable[[float], str]] = {
     names.STEP_TIME: seconds,
-    names.MFU: lambda value: share(value, 1).strip(),
-    names.GOODPUT: lambda value: share(value, 1).strip(),
+    names.MFU: percent,
+    names.GOODPUT: percent,
     names.TFLOPS: lambda value: f"{flop(value * TERA)}/s",
     names.FLOPS_PER_STEP: flop,
 }
@@ -36,7 +36,7 @@ def comparison_text(
         )
         values = [_value(name, value, units.get(name, "")) for value in (change.a, change.b)]
         rows.append(
-            [name if "/" in name else label, *values, _percent(change.change), _ends(change)]
+            [name if "/" in name else label, *values, _signed(change.change), _ends(change)]
         )
     setup = [
         [name, *("-" if value is None else str(value) for value in values)]
@@ -55,7 +55,7 @@ def comparison_text(
 def verdict(time: Change, unit: str) -> str:
     if time.change is None:
         return "the runs' speeds cannot be compared, since one of them has no step time."
-    figures = f"{_percent(time.change)} time per {unit}"
+    figures = f"{_signed(time.change)} time per {unit}"
     if time.low is None or time.high is None:
         return f"B takes {figures}, over too few steps to tell that from noise."
     figures += f" ({_ends(time)})"
@@ -72,9 +72,9 @@ def _value(name: str, value: float | None, unit: str) -> str:
     return quantity(value, unit)
 
 
-def _percent(change: float | None) -> str:
+def _signed(change: float | None) -> str:
     return "" if change is None else f"{change:+,.1%}" if change else "0%"
 
 
 def _ends(change: Change) -> str:
-    return "" if change.low is None else f"{_percent(change.low)} to {_percent(change.high)}"
+    return "" if change.low is None else f"{_signed(change.low)} to {_signed(change.high)}"

@@ -16,7 +16,7 @@ def chunks(length: int) -> Iterator[slice]:
 
 
 def spelled(column: NDArray[Any]) -> list[str]:
-    """The shortest text that reads back as each number, or "" where it is not finite."""
+    """Format each number in the shortest exact form, or as "" if it is not finite."""
     if not len(column):
         return []
     # Several times as fast as `repr`, which would be most of an export's time.

@@ -1,4 +1,4 @@
-"""Puts an output where it was asked for: whole or not at all, and never over a run record."""
+"""Writes an output to a stream or a path. A file is replaced atomically, and never a run record."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _RECORD_HEADER = re.compile(rb'\A[^\n]*"kind"\s*:\s*"header"')
 
 
 def write(pieces: Iterable[str], target: Target) -> None:
-    """A stream is left open. Bytes are UTF-8."""
+    """Write text to a path or a stream. A stream stays open, and a binary one gets UTF-8."""
     if isinstance(target, str | os.PathLike):
         with explained(target):
             _to_path(pieces, Path(target).expanduser())
@@ -34,7 +34,7 @@ def write(pieces: Iterable[str], target: Target) -> None:
 
 @contextlib.contextmanager
 def explained(path: str | os.PathLike[str]) -> Iterator[None]:
-    """The system's own message would name a temporary file that the user never asked for."""
+    """Reword an OSError to name the user's path, and not our temporary file."""
     try:
         yield
     except BrokenPipeError:

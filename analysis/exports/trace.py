@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 
 from steptally import __version__
-from steptally.analysis.exports.beginning import beginning
-from steptally.analysis.exports.flags import flags_by_row
 from steptally.analysis.exports.numbers import chunks, spelled
-from steptally.analysis.exports.tracks import Tracks
+from steptally.analysis.exports.trace_tracks import Tracks
 from steptally.analysis.reports.digest import Digest, Process
 from steptally.analysis.runs.columns import Column, Indices, Label
 from steptally.text import printable
@@ -23,9 +21,9 @@ _LATEST_SECONDS = 4e9
 
 
 def trace(digest: Digest) -> Iterator[str]:
-    """The file, piece by piece. It is ASCII."""
-    processes = [process for rank in digest.ranks for process in rank.processes]
-    zero = beginning(digest)
+    """Yield the trace in pieces of ASCII text."""
+    processes = digest.processes
+    zero = digest.time_zero
     # Real ids repeat across hosts, and Perfetto takes a thread whose id is a process's for its own.
     thread_ids = itertools.count(len(processes) + 1)
     separator = '{"traceEvents":[\n'
@@ -78,7 +76,7 @@ class _ProcessTrace:
         )
 
     def _in_order(self, start: Column, end: Column) -> Iterator[tuple[Indices, Any, Any]]:
-        """Rows with their microseconds. Whole numbers, so that what nests here nests when read."""
+        """Yield rows by start, with times in whole microseconds so that nesting is exact."""
         start, end = start + self._offset, end + self._offset
         rows = np.flatnonzero((abs(start) < _LATEST_SECONDS) & (abs(end) < _LATEST_SECONDS))
         rows = rows[::-1]  # of two with the same times, the outer one ended later
@@ -92,7 +90,7 @@ class _ProcessTrace:
         steps, thread = self._process.steps, self._process.header.thread
         figures: dict[str, Any] = {"step": steps.step, "seconds": steps.time, "loss": steps.loss}
         figures |= {"samples": steps.samples, "tokens": steps.tokens}
-        flags = {row: _string(text) for row, text in flags_by_row(steps).items()}
+        flags = {row: _string(text) for row, text in steps.flags_by_row().items()}
         for rows, starts, ends in self._in_order(steps.start, steps.end):
             args = _members(figures, rows), _members(steps.phases, rows)
             every = zip(rows.tolist(), starts, ends, *args, strict=True)
@@ -127,7 +125,7 @@ def _opening(label: Label) -> str:
 
 
 def _members(columns: Mapping[str, Any], rows: Indices) -> list[str]:
-    """For each row, the members of a JSON object, each after a comma. What is unknown is absent."""
+    """Format each row's known values as JSON members, each preceded by a comma."""
     members = [[""] * len(rows)]
     for name, whole in columns.items():
         column = whole[rows]

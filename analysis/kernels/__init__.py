@@ -1,6 +1,7 @@
 """`steptally nsight`: whole-model utilization from the hardware counters of each kernel.
 
-Reading:   source -> rows, cells -> forms or trace -> files
-Joining:   names -> matching -> weighting -> result -> table
-`--run`:   run -> launcher, processes
+To read a file, `source` gives its text, `rows`, `cells` and `table_formats` or else `trace` parse
+it, and `files` collects the results. To join files, `names` and `matching` pair up the kernels,
+`weighting` makes the `result`, and `table` prints it. `run`, `launcher` and `processes` profile a
+command for `--run`.
 """

@@ -1,4 +1,4 @@
-"""The numbers in a table. "1,234" has two readings, so all are read once the file is known."""
+"""Parses the numbers in a table. "1,234" is ambiguous, so the whole file decides how to read it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from steptally.analysis.errors import AnalysisError
 
-Mark = Literal["point", "comma"]
+DecimalMark = Literal["point", "comma"]
 
 _MISSING = {"", "n/a", "na", "#n/a", "nan", "-nan", "-", "none", "null"}
 _SECONDS = {
@@ -31,10 +31,10 @@ class Cell(NamedTuple):
     line: int
 
 
-def readings(text: str) -> dict[Mark, float]:
-    """The value of `text` under each decimal mark that makes it a number."""
+def readings(text: str) -> dict[DecimalMark, float]:
+    """Return the value of `text` under each decimal mark that makes it a number."""
     plain = _SPACED_GROUP.sub("", text.removesuffix("%").rstrip())
-    spellings: dict[Mark, str] = {"point": plain, "comma": plain.translate(_SWAP)}
+    spellings: dict[DecimalMark, str] = {"point": plain, "comma": plain.translate(_SWAP)}
     return {
         mark: float(spelling.replace(",", ""))
         for mark, spelling in spellings.items()
@@ -43,17 +43,17 @@ def readings(text: str) -> dict[Mark, float]:
 
 
 class Numbers:
-    """One file's way of writing numbers. Show it every cell first, and ask for values after."""
+    """Infers one file's decimal mark. Pass it every cell first, and ask for values after."""
 
-    def __init__(self, mark: Mark | None) -> None:
+    def __init__(self, mark: DecimalMark | None) -> None:
         self._given = mark
-        self._needed: dict[Mark, Cell] = {}
-        self._others: set[Mark] = set()
+        self._needed: dict[DecimalMark, Cell] = {}
+        self._others: set[DecimalMark] = set()
         self.comma_separated = False
         self.impossible: list[Cell] = []
 
     def keep(self, text: str, unit: str, line: int) -> Cell | None:
-        """A cell whose value will be asked for, or None if it has none."""
+        """Register a cell whose value will be needed. Returns None if it is blank."""
         if text.casefold() in _MISSING:
             return None
         cell = Cell(text, unit, line)
@@ -65,11 +65,11 @@ class Numbers:
         return cell
 
     def notice(self, text: str) -> None:
-        """Any other number in the file, which settles the mark if the needed ones do not."""
+        """Register any other number, which decides the mark if the needed cells do not."""
         if not self._needed and len(found := readings(text)) == 1:
             self._others.update(found)
 
-    def _mark(self, cell: Cell) -> Mark | None:
+    def _mark(self, cell: Cell) -> DecimalMark | None:
         if self._given:
             return self._given
         if len(self._needed) == 2:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import json
 
 from steptally.analysis.errors import AnalysisError
 from steptally.analysis.kernels.run import profile
 from steptally.analysis.kernels.table import utilization_table
 from steptally.analysis.kernels.weighting import nsight
+from steptally.analysis.text import as_json
 
 HELP = "whole-model MFU and MBU from Nsight's hardware counters, weighted by kernel time"
 
@@ -73,5 +73,5 @@ def execute(options: argparse.Namespace) -> str:
         files = options.files + options.after_dashes
     result = nsight(files, decimal=options.decimal)
     if options.json:
-        return json.dumps(result.to_dict(), indent=2)
+        return as_json(result.to_dict())
     return utilization_table(result, options.top)

@@ -11,18 +11,18 @@ from itertools import chain, groupby
 from typing import Literal, NamedTuple
 
 from steptally.analysis.errors import AnalysisError
-from steptally.analysis.kernels import complaints, source, trace
-from steptally.analysis.kernels.cells import Mark, Numbers
-from steptally.analysis.kernels.forms import READERS, Entry
-from steptally.analysis.kernels.rows import Header, table_rows
+from steptally.analysis.kernels import source, tool_messages, trace
+from steptally.analysis.kernels.cells import DecimalMark, Numbers
+from steptally.analysis.kernels.rows import TableHeader, table_rows
+from steptally.analysis.kernels.table_formats import READERS, Entry
 from steptally.text import seconds
 
-Kind = Literal["ncu", "nsys", "trace", "joined"]
+Source = Literal["ncu", "nsys", "trace", "joined"]
 
 _COPY = re.compile(r"\[CUDA mem(?:cpy|set)|Mem(?:cpy [A-Z]to[A-Z]|set \(|set$)")
 
 
-class Work(NamedTuple):
+class KernelTime(NamedTuple):
     """One or more launches of a kernel: their time in seconds, and their shares of the peaks."""
 
     name: str
@@ -34,13 +34,13 @@ class Work(NamedTuple):
 
 @dataclass
 class Profile:
-    work: dict[Kind, list[Work]] = field(default_factory=dict)
+    work: dict[Source, list[KernelTime]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
-def _work(entry: Entry, kind: Kind, numbers: Numbers, path: str) -> Work:
+def _work(entry: Entry, kind: Source, numbers: Numbers, path: str) -> KernelTime:
     stated = entry.launches and round(numbers.value(entry.launches))
-    return Work(
+    return KernelTime(
         entry.name or f"{path}:{entry.time and entry.time.line}",
         numbers.seconds(entry.time),
         numbers.ratio(entry.sm),
@@ -50,34 +50,34 @@ def _work(entry: Entry, kind: Kind, numbers: Numbers, path: str) -> Work:
 
 
 def _rows_missing(entries: list[Entry], numbers: Numbers) -> bool:
-    """Whether nsys's own percentages show that this is only a part of its summary."""
+    """Return whether nsys's own percentages show that rows of its summary are missing."""
     shares = [numbers.value(entry.share) for entry in entries if entry.share]
     # Each is rounded to a tenth.
     return len(shares) == len(entries) > 0 and sum(shares) + 0.05 * len(shares) < 99
 
 
-def _read_tables(path: str, text: Iterable[str], mark: Mark | None) -> Profile:
+def _read_tables(path: str, text: Iterable[str], mark: DecimalMark | None) -> Profile:
     numbers = Numbers(mark)
     messages: list[str] = []
-    entries: dict[Kind, list[Entry]] = {}
-    first_summary: Header | None = None
+    entries: dict[Source, list[Entry]] = {}
+    first_summary: TableHeader | None = None
     for header, rows in groupby(table_rows(source.lines(text), messages), lambda row: row.header):
         if header.form == "nsys":
             first_summary = first_summary or header
             if header.columns != first_summary.columns:
                 continue  # Another report on the same launches.
         numbers.comma_separated = header.delimiter == ","
-        kind: Kind = header.form if header.form in ("nsys", "joined") else "ncu"
+        kind: Source = header.form if header.form in ("nsys", "joined") else "ncu"
         entries.setdefault(kind, []).extend(READERS[header.form](header, rows, numbers))
     if not entries:
-        cause = complaints.explain(messages) or (
+        cause = tool_messages.explain(messages) or (
             "it needs a header and rows from `ncu --csv`, from `nsys stats --report "
             "cuda_gpu_kern_sum --format csv`, or with the columns nsys_time_ms, "
             "ncu_sm_pct_of_peak and ncu_dram_pct_of_peak; or the JSON of a torch profiler trace."
         )
         raise AnalysisError(f"has no table of kernels: {cause}")
     work = {kind: [_work(e, kind, numbers, path) for e in found] for kind, found in entries.items()}
-    notes = [f"has an error from ncu: {error}" for error in complaints.tool_errors(messages)[:3]]
+    notes = [f"has an error from ncu: {error}" for error in tool_messages.tool_errors(messages)[:3]]
     if bad := numbers.impossible:
         notes.append(
             f"has percentages far above 100, which count as not measured: {len(bad):,} in all, "
@@ -88,8 +88,8 @@ def _read_tables(path: str, text: Iterable[str], mark: Mark | None) -> Profile:
     return Profile(work, notes)
 
 
-def _read(path: str, mark: Mark | None) -> tuple[Profile, bytes]:
-    """A file's content, and a digest of its text."""
+def _read(path: str, mark: DecimalMark | None) -> tuple[Profile, bytes]:
+    """Return a file's kernels, and a hash of its text."""
     digest = hashlib.sha256()
 
     def digested(pieces: Iterator[str]) -> Iterator[str]:
@@ -104,7 +104,9 @@ def _read(path: str, mark: Mark | None) -> tuple[Profile, bytes]:
             raise AnalysisError("is empty. Check that the tool that wrote it ran to its end.")
         if trace.is_trace(start):
             totals = trace.kernel_times(start, text).items()
-            profile = Profile({"trace": [Work(name, t, launches=n) for name, (t, n) in totals]})
+            profile = Profile(
+                {"trace": [KernelTime(name, t, launches=n) for name, (t, n) in totals]}
+            )
         elif "\0" in start[:64]:
             raise AnalysisError("is binary. Pass CSV, or the JSON of a torch profiler trace.")
         else:
@@ -112,7 +114,7 @@ def _read(path: str, mark: Mark | None) -> tuple[Profile, bytes]:
     return profile, digest.digest()
 
 
-def read_profile(paths: Iterable[str], mark: Mark | None = None) -> Profile:
+def read_profile(paths: Iterable[str], mark: DecimalMark | None = None) -> Profile:
     whole = Profile()
     seen: dict[bytes, str] = {}
     copies = 0.0

@@ -1,4 +1,4 @@
-"""Stands between a profiler and the user's command, and ends the command after the window.
+"""Runs the user's command under a profiler, and ends it after the profiled steps.
 
 The profiler thus sees a program that exits by itself, and writes its results as it always does.
 """
@@ -21,7 +21,7 @@ def launch_command(command: Sequence[str], folder: Path) -> list[str]:
 
 
 def exit_file(folder: Path) -> Path:
-    """Holds the command's exit code, or why it did not start, if it was not ended from here."""
+    """Return the file for the command's own exit code, or for why it did not start."""
     return folder / "exit-code"
 
 

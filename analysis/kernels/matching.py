@@ -1,15 +1,15 @@
-"""Finds the timed kernel that each of ncu's names stands for. In doubt, there is no match."""
+"""Matches ncu's kernel names to the timed kernels. An ambiguous name is left unmatched."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from itertools import combinations
 
-from steptally.analysis.kernels.names import Name, may_be_same, parse
+from steptally.analysis.kernels.names import KernelName, may_be_same, parse
 from steptally.analysis.kernels.result import Unmatched
 
 
-def _candidates(name: Name, timed: Sequence[Name]) -> list[int]:
+def _candidates(name: KernelName, timed: Sequence[KernelName]) -> list[int]:
     found = [n for n, other in enumerate(timed) if may_be_same(name, other)]
     if found or name.key != name.function or name.parameters is not None:
         return found
@@ -18,18 +18,18 @@ def _candidates(name: Name, timed: Sequence[Name]) -> list[int]:
     return [n for n, other in enumerate(timed) if other.function == name.function]
 
 
-def _closest(name: Name, found: list[int], timed: Sequence[Name]) -> list[int]:
-    """Of several, those that have the very same namespaces and parameters, if ncu kept any."""
+def _closest(name: KernelName, found: list[int], timed: Sequence[KernelName]) -> list[int]:
+    """Narrow several candidates to those with the same namespaces and parameters, if any."""
     telling = not name.shortened and bool(name.scopes)
     return [n for n in found if telling and timed[n] == name] or found
 
 
-def _mangles(a: Name, b: Name) -> bool:
+def _mangles(a: KernelName, b: KernelName) -> bool:
     """Whether `a` is a mangled name of `b`'s function, though perhaps of another instance."""
     return a.key.startswith("_Z") and f"{len(b.function)}{b.function}" in a.key
 
 
-def _why_none(name: Name, timed: Sequence[Name]) -> str:
+def _why_none(name: KernelName, timed: Sequence[KernelName]) -> str:
     if any(_mangles(name, other) or _mangles(other, name) for other in timed):
         return "only one of the tools has mangled names; export both demangled"
     if name.key != name.function and any(other.key == name.function for other in timed):
@@ -40,7 +40,7 @@ def _why_none(name: Name, timed: Sequence[Name]) -> str:
 def match(
     profiled: Iterable[str], timed: Sequence[str]
 ) -> tuple[dict[int, list[str]], list[Unmatched]]:
-    """ncu's spellings by position in `timed`, and those that found no place."""
+    """Return ncu's names by the index of their kernel in `timed`, and the unmatched ones."""
     timed_names = [parse(spelling) for spelling in timed]
     names = {spelling: parse(spelling) for spelling in profiled}
     whole = {spelling: n for n, spelling in enumerate(timed) if not timed_names[n].shortened}

@@ -1,4 +1,4 @@
-"""A kernel's name, apart from the way one tool spells it.
+"""Normalizes a kernel's name, which each tool spells differently.
 
     nsys   void at::native::k<(int)4, f(at::T &)::[lambda(float) (instance 1)]>(int, T2)
     ncu    void k<4, f(T &)::[lambda(float) (instance 1)]>(int, T2)
@@ -43,7 +43,7 @@ _PLACEHOLDER = re.compile(r"\bT\d+\b")
 
 
 @dataclass(frozen=True)
-class Name:
+class KernelName:
     #: The function and its template arguments.
     key: str
     #: The namespaces that were dropped from the key, in order.
@@ -65,8 +65,11 @@ def _text(tokens: list[str]) -> str:
 
 
 def _tidy(tokens: list[str]) -> list[str]:
-    """Without namespaces, with `const` last in its argument, and without the parameters of a
-    function template that holds a lambda, which one tool writes as `T1` and another in full."""
+    """Drop the namespaces, and move `const` to the end of its argument.
+
+    Also drop the parameters of a function template that holds a lambda, which one tool writes as
+    `T1` and another in full.
+    """
     kept: list[str] = []
     consts = [0]
     drop_from: list[int | None] = []
@@ -92,7 +95,7 @@ def _tidy(tokens: list[str]) -> list[str]:
 
 
 def _members_only(tokens: list[str]) -> list[str]:
-    """`Gemm<...>::Params` as `Params`, which is what ncu leaves of `T1::Params`."""
+    """Shorten `Gemm<...>::Params` to `Params`, as ncu does with `T1::Params`."""
     kept: list[str] = []
     templates: list[int] = []
     for token, following in zip(tokens, [*tokens[1:], ""], strict=True):
@@ -107,7 +110,7 @@ def _members_only(tokens: list[str]) -> list[str]:
 
 
 def _parts(text: str) -> tuple[list[str], list[str], int]:
-    """The tokens of the function and of its parameters, and how many brackets stay open."""
+    """Split a name into the tokens of its function and parameters, and count open brackets."""
     for pattern, replacement in _RESPELLINGS:
         text = pattern.sub(replacement, text)
     tokens = _TOKEN.findall(text)
@@ -123,7 +126,7 @@ def _parts(text: str) -> tuple[list[str], list[str], int]:
     return tokens[start:end], tokens[end:], depth
 
 
-def parse(spelling: str) -> Name:
+def parse(spelling: str) -> KernelName:
     text = " ".join(spelling.split())
     text, marked = _CUT_MARK.subn("", text)
     function, parameters, unclosed = _parts(text)
@@ -134,7 +137,7 @@ def parse(spelling: str) -> Name:
         function = _parts(text[: last.start()])[0]
     scopes = tuple(token for token in function if token.endswith("::") and token != "::")
     listed = _text(_tidy(_members_only(parameters))) if parameters and not cut else None
-    return Name(_text(_tidy(function)) or spelling, scopes, listed, cut, partial)
+    return KernelName(_text(_tidy(function)) or spelling, scopes, listed, cut, partial)
 
 
 def _within(few: tuple[str, ...], many: tuple[str, ...]) -> bool:
@@ -148,8 +151,8 @@ def _parameters_agree(a: str | None, b: str | None) -> bool:
     return a == b or bool(_PLACEHOLDER.search(a)) != bool(_PLACEHOLDER.search(b))
 
 
-def may_be_same(a: Name, b: Name) -> bool:
-    """Whether nothing that both spellings tell sets them apart."""
+def may_be_same(a: KernelName, b: KernelName) -> bool:
+    """Return whether two names agree in every part that both of them have."""
     if a.partial or b.partial:
         return (a.partial and b.key.startswith(a.key)) or (b.partial and a.key.startswith(b.key))
     return (

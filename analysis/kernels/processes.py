@@ -14,8 +14,9 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import IO
+
+import psutil
 
 #: Seconds between SIGTERM and SIGKILL.
 GRACE = 10.0
@@ -23,35 +24,29 @@ _POLL = 0.1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def _status(pid: int) -> tuple[str, int]:
-    """A process's state and parent. One that is gone counts as ended."""
-    try:
-        state, parent = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:2]
-    except (OSError, ValueError):
-        return "Z", 0
-    return state.decode(), int(parent)
-
-
 def is_running(pid: int) -> bool:
-    return _status(pid)[0] != "Z"
+    """Return False for a process that has ended, even if its parent has not collected it."""
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False
 
 
 def _children() -> set[int]:
-    pids = (int(entry) for entry in os.listdir("/proc") if entry.isdigit())
-    return {pid for pid in pids if _status(pid)[1] == os.getpid()}
+    return {child.pid for child in psutil.Process().children()}
 
 
-def _collect(process: subprocess.Popen[bytes], strangers: set[int]) -> set[int]:
+def _collect(process: subprocess.Popen[bytes], unrelated: set[int]) -> set[int]:
     """Collects the children that have ended, and returns the others."""
     running = {process.pid} if process.poll() is None else set()
-    adopted = _children() - strangers - running
+    adopted = _children() - unrelated - running
     return running | {pid for pid in adopted if os.waitpid(pid, os.WNOHANG)[0] == 0}
 
 
-def _end_all(process: subprocess.Popen[bytes], strangers: set[int], grace: float) -> None:
+def _end_all(process: subprocess.Popen[bytes], unrelated: set[int], grace: float) -> None:
     deadline, asked = time.monotonic() + grace, set[int]()
     # A child that ends during one look hands over its own children only for the next.
-    while (running := _collect(process, strangers)) or _children() - strangers:
+    while (running := _collect(process, unrelated)) or _children() - unrelated:
         late = time.monotonic() > deadline
         # The command comes first and alone: nsys needs its background agent to shut down.
         due = running if late else (running & {process.pid} or running) - asked
@@ -59,7 +54,7 @@ def _end_all(process: subprocess.Popen[bytes], strangers: set[int], grace: float
             try:
                 os.kill(pid, signal.SIGKILL if late else signal.SIGTERM)
             except PermissionError:  # Started through sudo
-                strangers = strangers | {pid}
+                unrelated = unrelated | {pid}
                 if pid == process.pid:
                     return
         asked |= due
@@ -68,7 +63,7 @@ def _end_all(process: subprocess.Popen[bytes], strangers: set[int], grace: float
 
 @contextlib.contextmanager
 def _noted_signals() -> Iterator[list[int]]:
-    """Requests to stop are noted and not raised, so that a second one cannot cut the clean-up."""
+    """Record stop signals in a list, so that a second one cannot interrupt the clean-up."""
     noted: list[int] = []
     previous = {
         number: signal.signal(number, lambda number, _: noted.append(number))
@@ -90,10 +85,12 @@ def supervise(
     environment: Mapping[str, str] | None = None,
     stdout: IO[bytes] | int | None = None,
 ) -> int | None:
-    """The command's exit code, or None if `until` ended it. A signal ends it too, and then raises
-    KeyboardInterrupt."""
+    """Run a command, and return its exit code, or None if `until` ended it.
+
+    A signal ends it too, and then raises KeyboardInterrupt.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    strangers = _children()
+    unrelated = _children()
     with _noted_signals() as noted:
         # In a session of its own, Ctrl-C reaches it only by way of this process, and so only once.
         process = subprocess.Popen(
@@ -105,13 +102,13 @@ def supervise(
         )
         try:
             while process.poll() is None and not noted and not until():
-                # Reading all of /proc is slow on a large machine, so only once a child has ended.
+                # Listing children is slow on a large machine, so wait until one has ended.
                 if os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                    _collect(process, strangers)
+                    _collect(process, unrelated)
                 time.sleep(_POLL)
             code = process.returncode
         finally:
-            _end_all(process, strangers, grace)
+            _end_all(process, unrelated, grace)
     if noted:
         raise KeyboardInterrupt
     return code

@@ -23,7 +23,7 @@ _MOST_MESSAGES = 50
 
 
 @dataclass(frozen=True, eq=False)
-class Header:
+class TableHeader:
     form: Form
     #: In lower case.
     columns: list[str]
@@ -34,8 +34,8 @@ class Header:
 
 
 @dataclass(frozen=True)
-class Row:
-    header: Header
+class TableRow:
+    header: TableHeader
     cells: list[str]
     line: int
     #: The line ends inside its last cell's quotes.
@@ -88,7 +88,7 @@ def _form(columns: list[str]) -> Form | None:
     return None
 
 
-def _header(text: str) -> Header | None:
+def _header(text: str) -> TableHeader | None:
     if not _MAY_BE_HEADER.search(text) or len(text) > csv.field_size_limit():
         return None
     for delimiter in _DELIMITERS:
@@ -96,12 +96,12 @@ def _header(text: str) -> Header | None:
         while columns and not columns[-1]:
             columns.pop()
         if len(columns) > 1 and (form := _form(columns)):
-            return Header(form, columns, delimiter)
+            return TableHeader(form, columns, delimiter)
     return None
 
 
-def table_rows(lines: Iterable[str], messages: list[str]) -> Iterator[Row]:
-    """Each line below a known header. The tools' complaints are added to `messages`."""
+def table_rows(lines: Iterable[str], messages: list[str]) -> Iterator[TableRow]:
+    """Yield each row below a known header. The tools' errors are added to `messages`."""
     header = None
     for number, line in enumerate(lines, 1):
         # Files that were joined with `cat` have a BOM at each seam.
@@ -126,4 +126,4 @@ def table_rows(lines: Iterable[str], messages: list[str]) -> Iterator[Row]:
             if header.delimiter == _ALIGNED:
                 # A grid's sizes are spaced out within their column. The name is always last.
                 del cells[len(header.columns) - 1 : -1]
-            yield Row(header, cells, number, unclosed=text.count('"') % 2 == 1)
+            yield TableRow(header, cells, number, unclosed=text.count('"') % 2 == 1)

@@ -13,15 +13,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from steptally.analysis.errors import AnalysisError
-from steptally.analysis.kernels import complaints
+from steptally.analysis.kernels import tool_messages
 from steptally.analysis.kernels.files import read_profile
-from steptally.analysis.kernels.forms import DRAM_METRIC, SM_METRIC, TIME_METRIC
 from steptally.analysis.kernels.launcher import exit_file, launch_command
 from steptally.analysis.kernels.names import parse
 from steptally.analysis.kernels.processes import GRACE, supervise
+from steptally.analysis.kernels.table_formats import DRAM_METRIC, SM_METRIC, TIME_METRIC
 from steptally.analysis.kernels.weighting import by_kernel, total_time
+from steptally.analysis.text import tell
 from steptally.capture import Capture, done_file, trace_file
-from steptally.text import printable
+from steptally.record import RUNS_FOLDER
 
 _STDERR = 2
 #: ncu would hang on NCCL's kernels, which wait for other ranks while it replays them. It prints
@@ -29,15 +30,11 @@ _STDERR = 2
 _NOT_PROFILED = ("nccl", "_Z")
 
 
-def _say(message: str) -> None:
-    print(f"steptally: {printable(message)}", file=sys.stderr, flush=True)
-
-
 def _new_folder(out: str | None) -> Path:
     try:
         if out is None:
-            os.makedirs("steptally-runs", exist_ok=True)
-            out = tempfile.mkdtemp("", time.strftime("nsight-%Y%m%d-%H%M%S-"), "steptally-runs")
+            os.makedirs(RUNS_FOLDER, exist_ok=True)
+            out = tempfile.mkdtemp("", time.strftime("nsight-%Y%m%d-%H%M%S-"), RUNS_FOLDER)
         os.makedirs(out, exist_ok=True)
         if os.listdir(out):
             raise AnalysisError(f"{out} is not empty. Pass a new folder as --out, or none.")
@@ -66,8 +63,8 @@ def _capture(
     messages = log.read_text(errors="replace").splitlines() if log and log.exists() else []
     under = f" under {Path(tool[0]).name}" if tool else ""
     what = f"`{shlex.join(command)}`"
-    if complaints.tool_errors(messages):
-        raise AnalysisError(f"{what} stopped{under}: {complaints.explain(messages)}")
+    if tool_messages.tool_errors(messages):
+        raise AnalysisError(f"{what} stopped{under}: {tool_messages.explain(messages)}")
     if not exit_file(folder).exists():
         raise AnalysisError(
             f"The run{under} broke off with exit code {code}, and not because {what} ended. The "
@@ -127,7 +124,7 @@ def _times_by_torch(command: Sequence[str], capture: Capture) -> Path:
 
 
 def _top_functions(times: Path, top: int) -> list[str]:
-    """The functions of the longest kernels: the one part of a name that all tools spell alike."""
+    """Return the longest kernels' function names, which all tools spell alike."""
     rows = [row for work in read_profile([str(times)]).work.values() for row in work]
     ranked = sorted(by_kernel(rows, summed=True), key=total_time, reverse=True)
     functions = (parse(kernel[0].name).function for kernel in ranked)
@@ -157,7 +154,7 @@ def _counters(
 def profile(
     command: Sequence[str], window: tuple[int, int], top: int, out: str | None
 ) -> list[Path]:
-    """The files that `nsight()` needs for `command`."""
+    """Profile `command`, and return the files that `nsight()` needs."""
     if sys.platform != "linux":
         raise AnalysisError("--run needs Linux. Run nsys and ncu yourself, and pass their files.")
     ncu, nsys = shutil.which("ncu"), shutil.which("nsys")
@@ -173,8 +170,8 @@ def profile(
         )
     folder, (start, stop) = _new_folder(out), window
     timer = "nsys" if nsys else "the torch profiler, since nsys is not on PATH"
-    _say(f"run 1 of 2: timing steps {start + 1} to {stop} with {timer}; files go to {folder}")
-    _say("a script with no Tally would run to its end; Ctrl-C stops it")
+    tell(f"run 1 of 2: timing steps {start + 1} to {stop} with {timer}; files go to {folder}")
+    tell("a script with no Tally would run to its end; Ctrl-C stops it")
     capture = Capture(start, stop, "nsight" if nsys else "framework", str(folder / "times"))
     if nsys:
         times = _times_by_nsys(nsys, command, capture, folder)
@@ -182,8 +179,8 @@ def profile(
         times = _times_by_torch(command, capture)
     functions = _top_functions(times, top)
     # ncu replays each launch several times. One whole step has each shape in its true proportion.
-    _say(f"run 2 of 2: profiling step {start + 1} with ncu, which can take minutes")
+    tell(f"run 2 of 2: profiling step {start + 1} with ncu, which can take minutes")
     capture = Capture(start, start + 1, "nsight", str(folder / "counters"))
     files = [times, _counters(ncu, command, capture, functions, folder)]
-    _say(f"to read the files again: {shlex.join(['steptally', 'nsight', *map(str, files)])}")
+    tell(f"to read the files again: {shlex.join(['steptally', 'nsight', *map(str, files)])}")
     return files

@@ -17,7 +17,7 @@ _DEVICE_WORK = {"kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"}
 
 
 def is_trace(start: str) -> bool:
-    """A first bracket is not enough: a program's output above a table can be JSON too."""
+    """Recognize a trace by its keys, since a program's output above a table can be JSON too."""
     first = start.lstrip()[:1]
     return (first == "{" and '"traceEvents"' in start) or (first == "[" and '"ph"' in start)
 
@@ -49,7 +49,7 @@ def _events(text: str, more: Iterator[str]) -> Iterator[Any]:
 
 
 def kernel_times(start: str, more: Iterator[str]) -> dict[str, tuple[float, int]]:
-    """Seconds and launches by name."""
+    """Return the seconds and the launches of each kernel, by its name."""
     totals: dict[str, tuple[float, int]] = {}
     for event in _events(start, more):
         if not isinstance(event, dict) or str(event.get("cat")).lower() not in _DEVICE_WORK:

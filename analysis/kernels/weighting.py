@@ -8,18 +8,18 @@ from math import fsum
 from typing import Literal, get_args
 
 from steptally.analysis.errors import AnalysisError
-from steptally.analysis.kernels.cells import Mark
-from steptally.analysis.kernels.files import Kind, Profile, Work, read_profile
-from steptally.analysis.kernels.forms import DRAM_METRIC, SM_METRIC, TIME_METRIC
+from steptally.analysis.kernels.cells import DecimalMark
+from steptally.analysis.kernels.files import KernelTime, Profile, Source, read_profile
 from steptally.analysis.kernels.matching import match
 from steptally.analysis.kernels.names import parse
 from steptally.analysis.kernels.result import Kernel, Unmatched, Utilization
+from steptally.analysis.kernels.table_formats import DRAM_METRIC, SM_METRIC, TIME_METRIC
 
 File = str | os.PathLike[str]
 Metric = Literal["sm", "dram"]
 
 #: In order of preference: ncu's durations are those of replays, with cold caches.
-_TIME_SOURCES: dict[Kind, str] = {
+_TIME_SOURCES: dict[Source, str] = {
     "joined": "a joined summary",
     "nsys": "Nsight Systems",
     "trace": "a torch profiler trace",
@@ -28,7 +28,7 @@ _TIME_SOURCES: dict[Kind, str] = {
 _PROFILE = f"ncu --csv --metrics {TIME_METRIC},{SM_METRIC},{DRAM_METRIC} COMMAND"
 
 
-def nsight(*files: File | Iterable[File], decimal: Mark | None = None) -> Utilization:
+def nsight(*files: File | Iterable[File], decimal: DecimalMark | None = None) -> Utilization:
     """Whole-model MFU and MBU from hardware counters: SM and DRAM throughput, weighted by time.
 
     Pass the files in any order, or as one list: the CSV of Nsight Compute, with the kernel summary
@@ -40,36 +40,36 @@ def nsight(*files: File | Iterable[File], decimal: Mark | None = None) -> Utiliz
     paths = [os.fspath(path) for group in groups for path in group]
     if not paths:
         raise AnalysisError("No files were given. Pass ncu's CSV, and a source of kernel times.")
-    if decimal not in (None, *get_args(Mark)):
+    if decimal not in (None, *get_args(DecimalMark)):
         raise AnalysisError(f"decimal={decimal!r} is not a decimal mark. Pass 'point' or 'comma'.")
     return _utilization(read_profile(paths, decimal))
 
 
-def by_kernel(work: Iterable[Work], *, summed: bool) -> list[list[Work]]:
-    """Rows grouped by kernel. Where each is a sum already, a shortened name is no sign of one."""
-    groups: dict[str | int, list[Work]] = {}
+def by_kernel(work: Iterable[KernelTime], *, summed: bool) -> list[list[KernelTime]]:
+    """Group rows by kernel. Where each row is a sum already, truncated names stay apart."""
+    groups: dict[str | int, list[KernelTime]] = {}
     for position, row in enumerate(work):
         apart = summed and parse(row.name).shortened
         groups.setdefault(position if apart else row.name, []).append(row)
     return list(groups.values())
 
 
-def total_time(work: Iterable[Work]) -> float:
+def total_time(work: Iterable[KernelTime]) -> float:
     return fsum(row.time or 0 for row in work)
 
 
-def _measured(work: Iterable[Work], metric: Metric) -> list[Work]:
+def _measured(work: Iterable[KernelTime], metric: Metric) -> list[KernelTime]:
     return [row for row in work if getattr(row, metric) is not None]
 
 
-def _mean(work: Iterable[Work], metric: Metric) -> float | None:
+def _mean(work: Iterable[KernelTime], metric: Metric) -> float | None:
     rows = _measured(work, metric)
     if time := total_time(rows):
         return fsum(getattr(row, metric) * (row.time or 0) for row in rows) / time
     return fsum(getattr(row, metric) for row in rows) / len(rows) if rows else None
 
 
-def _kernel(rows: list[Work], profiled: list[Work] | None, whole: float) -> Kernel:
+def _kernel(rows: list[KernelTime], profiled: list[KernelTime] | None, whole: float) -> Kernel:
     sm, dram = _mean(rows, "sm"), _mean(rows, "dram")
     counts = [row.launches for row in rows if row.launches is not None]
     return Kernel(
@@ -86,7 +86,7 @@ def _kernel(rows: list[Work], profiled: list[Work] | None, whole: float) -> Kern
     )
 
 
-def _time_source(profile: Profile) -> Kind:
+def _time_source(profile: Profile) -> Source:
     source, *others = (kind for kind in _TIME_SOURCES if kind in profile.work)
     if others and (source == "joined" or others != ["ncu"]):
         raise AnalysisError(
@@ -102,9 +102,9 @@ def _time_source(profile: Profile) -> Kind:
 
 
 def _join(
-    timed: list[list[Work]], launches: list[Work], notes: list[str]
-) -> tuple[list[tuple[list[Work], list[Work]]], list[Unmatched]]:
-    """Each timed kernel's rows with ncu's means filled in, beside the launches behind those."""
+    timed: list[list[KernelTime]], launches: list[KernelTime], notes: list[str]
+) -> tuple[list[tuple[list[KernelTime], list[KernelTime]]], list[Unmatched]]:
+    """Fill in each timed kernel's rows with ncu's means, and pair them with ncu's launches."""
     profiled = {rows[0].name: rows for rows in by_kernel(launches, summed=False)}
     claims, unmatched = match(profiled, [rows[0].name for rows in timed])
     joined = []
@@ -120,7 +120,7 @@ def _join(
     return joined, unmatched
 
 
-def _nothing_measured(profile: Profile, source: Kind, unmatched: list[Unmatched]) -> str:
+def _nothing_measured(profile: Profile, source: Source, unmatched: list[Unmatched]) -> str:
     counters = profile.work["joined" if source == "joined" else "ncu"]
     if not _measured(counters, "sm") and not _measured(counters, "dram"):
         cause = "No kernel has a measurement of SM or DRAM throughput."

@@ -12,10 +12,10 @@ import numpy as np
 from steptally import names
 from steptally.analysis.page import palette
 from steptally.analysis.page.markup import Section, caption, clipped, omission, plot
-from steptally.analysis.page.thinning import Points, bucket_width, outline
+from steptally.analysis.page.thinning import Points, bucket_width, extremes
 from steptally.analysis.page.units import duration
 from steptally.analysis.reports.digest import Digest, Rank
-from steptally.analysis.runs.columns import Column, Steps
+from steptally.analysis.runs.columns import Column, StepColumns
 from steptally.gauges import MEMORY
 from steptally.rows import GaugeInfo
 from steptally.text import several
@@ -24,7 +24,7 @@ _BUCKETS = 4000
 _MARKERS = 300
 
 
-def _points(ranks: Iterable[Rank], column: Callable[[Steps], Column]) -> list[Points]:
+def _points(ranks: Iterable[Rank], column: Callable[[StepColumns], Column]) -> list[Points]:
     parts = []
     for rank in ranks:
         for process in rank.processes:
@@ -36,11 +36,11 @@ def _points(ranks: Iterable[Rank], column: Callable[[Steps], Column]) -> list[Po
 
 
 class Curves:
-    """They share one axis of steps, and its buckets."""
+    """The line charts of a run, which share one axis of steps and its buckets."""
 
     def __init__(self, digest: Digest) -> None:
         self._digest = digest
-        every = [p.steps.step for rank in digest.ranks for p in rank.processes if len(p.steps)]
+        every = [p.steps.step for p in digest.processes if len(p.steps)]
         self._first = min((int(steps.min()) for steps in every), default=0)
         self._last = max((int(steps.max()) for steps in every), default=0)
         self._width = bucket_width(self._first, self._last, _BUCKETS)
@@ -69,7 +69,7 @@ class Curves:
 
     def loss(self) -> Section | None:
         rank = self._digest.lead
-        line = outline(_points([rank], lambda s: s.loss), self._first, self._width, lows=True)
+        line = extremes(_points([rank], lambda s: s.loss), self._first, self._width, lows=True)
         if not len(line.step):
             return None
         lacking = np.concatenate([p.steps.step[~np.isfinite(p.steps.loss)] for p in rank.processes])
@@ -101,10 +101,10 @@ class Curves:
         )
         return Section(key, label.capitalize(), body, data, wide=False)
 
-    def _both(self, column: Callable[[Steps], Column]) -> tuple[Points, Points]:
+    def _both(self, column: Callable[[StepColumns], Column]) -> tuple[Points, Points]:
         return (
-            outline(_points([self._digest.lead], column), self._first, self._width, lows=True),
-            outline(_points(self._others, column), self._first, self._width, lows=False),
+            extremes(_points([self._digest.lead], column), self._first, self._width, lows=True),
+            extremes(_points(self._others, column), self._first, self._width, lows=False),
         )
 
     def _data(self, lead: Points, others: Points, alone: str, most: str) -> dict[str, Any]:
@@ -125,10 +125,10 @@ class Curves:
             ],
         }
 
-    def _thinned(self, extremes: str) -> str | None:
+    def _thinned(self, which: str) -> str | None:
         if self._width == 1:
             return None
-        return f"Thinned to the {extremes} of every {self._width:,} steps, at their true values."
+        return f"Thinned to the {which} of every {self._width:,} steps, at their true values."
 
     def _flagged(self) -> tuple[list[dict[str, Any]], str | None]:
         parts: defaultdict[str, list[Points]] = defaultdict(list)
@@ -144,10 +144,10 @@ class Curves:
                         parts[flag if flag in palette.FLAGS else "flagged"].append(points)
         marks, thinned = [], None
         for flag, every in parts.items():
-            points = outline(every, self._first, 1, lows=False)
+            points = extremes(every, self._first, 1, lows=False)
             if len(points.step) > _MARKERS:
                 width = bucket_width(self._first, self._last, _MARKERS)
-                points = outline([points], self._first, width, lows=False)
+                points = extremes([points], self._first, width, lows=False)
                 thinned = f"Of the flagged steps, the slowest in every {width:,} steps is marked."
             colour = palette.FLAGS.get(flag, palette.FLAGGED)
             marks.append({"name": flag, "colour": colour, **points._asdict()})

@@ -1,4 +1,4 @@
-"""Puts the page together, with all that it needs inside it."""
+"""Assembles the page as one file, with its styles, scripts and data."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from steptally.analysis.page.histograms import histograms
 from steptally.analysis.page.markup import Html, Section, tag
 from steptally.analysis.page.palette import Palette
 from steptally.analysis.page.payload import payload
-from steptally.analysis.page.ranks import Comparison
-from steptally.analysis.page.stacks import stacks
+from steptally.analysis.page.phase_stacks import stacks
+from steptally.analysis.page.ranks import RankComparison
 from steptally.analysis.page.timeline import timeline
 from steptally.analysis.reports.digest import Digest
 
@@ -26,7 +26,7 @@ _SCRIPTS = ("plots.js", "charts.js", "timeline.js", "main.js")
 
 
 def page(digest: Digest) -> Iterator[str]:
-    """The file, piece by piece. It is ASCII, so a stream in any encoding can take it."""
+    """Yield the page in pieces of ASCII text, which a stream in any encoding can take."""
     with np.errstate(all="ignore"):  # a record may hold an infinite time, which is left undrawn
         sections = _sections(digest)
     data = {section.key: section.data for section in sections if section.data is not None}
@@ -50,7 +50,7 @@ def page(digest: Digest) -> Iterator[str]:
 def _sections(digest: Digest) -> list[Section]:
     user_phases = digest.user_phases
     colours = Palette(user_phases)
-    curves, comparison = Curves(digest), Comparison(digest, colours)
+    curves, comparison = Curves(digest), RankComparison(digest, colours)
     featured = comparison.featured()
     sections = [
         curves.step_time(),
@@ -87,7 +87,7 @@ def _body(digest: Digest, sections: list[Section]) -> Html:
 
 
 def _policy(scripts: list[str]) -> str:
-    """Nothing may be fetched, and only these very scripts may run. plotly adds its own styles."""
+    """Return a content security policy that allows only these scripts, and no request."""
     digests = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
     allowed = " ".join(f"'sha256-{digest}'" for digest in digests) or "'none'"
     return (
@@ -107,7 +107,7 @@ def _plotly() -> str:
 
 
 def _in_ascii(script: str) -> str:
-    """JavaScript reads the escapes alike in strings, patterns and names."""
+    """Escape non-ASCII characters, which JavaScript accepts in strings, patterns and names."""
 
     def escape(found: re.Match[str]) -> str:
         units = found[0].encode("utf-16-be").hex(" ", 2)

@@ -1,4 +1,4 @@
-"""How the lengths of each phase are spread."""
+"""A histogram of the durations of each phase."""
 
 from __future__ import annotations
 
@@ -9,15 +9,7 @@ import numpy as np
 
 from steptally import names
 from steptally.analysis.page import palette
-from steptally.analysis.page.markup import (
-    Section,
-    caption,
-    clipped,
-    omission,
-    plot,
-    swatch,
-    tag,
-)
+from steptally.analysis.page.markup import Section, caption, clipped, omission, plot, swatch, tag
 from steptally.analysis.page.units import duration
 from steptally.analysis.reports.digest import Digest
 from steptally.analysis.reports.statistics import spread_of
@@ -75,12 +67,11 @@ def histograms(
 
 
 def _other_spans(digest: Digest, in_steps: set[str]) -> list[tuple[str, str]]:
-    """The name and kind of what has no time per step, the longest first."""
+    """Return the name and kind of each span that is no phase of a step, the longest first."""
     totals: dict[tuple[str, str], float] = {}
-    for spans in (process.spans for rank in digest.ranks for process in rank.processes):
-        sums = np.bincount(spans.label, spans.time, len(spans.labels)).tolist()
+    for spans in (process.spans for process in digest.processes):
         counts = np.bincount(spans.label, minlength=len(spans.labels)).tolist()
-        for label, seconds, count in zip(spans.labels, sums, counts, strict=True):
+        for label, seconds, count in zip(spans.labels, spans.time_by_label(), counts, strict=True):
             if count and (label.kind != "phase" or names.user_phase(label.name) not in in_steps):
                 totals[label.name, label.kind] = totals.get((label.name, label.kind), 0) + seconds
     return sorted(totals, key=lambda key: -totals[key])
@@ -100,7 +91,7 @@ def _samples(
             yield phase, "", colours.phase(phase), times
     for name, kind in spans:
         parts = []
-        for each in (process.spans for rank in digest.ranks for process in rank.processes):
+        for each in (process.spans for process in digest.processes):
             wanted = np.array([(x.name, x.kind) == (name, kind) for x in each.labels], bool)
             parts.append(each.time[wanted[each.label]])
         yield name, kind, colours.span(name), np.concatenate(parts)

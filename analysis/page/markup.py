@@ -1,4 +1,4 @@
-"""HTML in which a plain string is always text, and only what `tag` made is markup."""
+"""Builds HTML safely: a plain string is always escaped, and only the result of `tag` is markup."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Section:
 
 
 def tag(name: str, *content: Content, **attributes: str) -> Html:
-    """`kind` stands for `class`, and an underscore for a dash."""
+    """Build an element. The attribute `kind` stands for `class`, and an underscore for a dash."""
     pairs = "".join(
         f' {"class" if key == "kind" else key.replace("_", "-")}="{_escaped(value)}"'
         for key, value in attributes.items()
@@ -44,7 +44,7 @@ def _escaped(text: str) -> str:
 
 
 def clipped(text: str, longest: int = _LONGEST_NAME) -> str:
-    """Printable and of bounded length. The end stays, since long names tend to differ there."""
+    """Escape a name and shorten it in the middle, since long names tend to differ at the end."""
     if len(text) > 2 * longest:
         text = text[:longest] + text[-longest:]
     text = printable(text)
@@ -59,7 +59,7 @@ def caption(*sentences: str | None) -> Html | None:
 
 
 def omission(*sentences: str | None) -> Html | None:
-    """Says what was thinned or left out."""
+    """Build a paragraph that says what was thinned or left out."""
     text = " ".join(filter(None, sentences))
     return tag("p", text, kind="omission") if text else None
 
@@ -75,7 +75,7 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[Content]], kind: str = "
 
 
 def bar(*parts: tuple[float, str]) -> Html:
-    """Each part has its share of the full width, and its colour."""
+    """Build a stacked bar from pairs of a share of the full width and a colour."""
     styles = (f"width:{min(share, 1):.2%};background:{fill}" for share, fill in parts if share > 0)
     return tag("div", *(tag("i", style=style) for style in styles), kind="bar")
 

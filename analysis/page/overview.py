@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from steptally import names
 from steptally.analysis.page.markup import Html, clipped, omission, tag
-from steptally.analysis.page.units import duration, share
+from steptally.analysis.page.units import duration
 from steptally.analysis.reports.digest import Digest
 from steptally.callbacks.findings.finding import Finding
 from steptally.flops import TERA
 from steptally.gauges import PEAK_MEMORY
-from steptally.text import figure, flop, quantity, several
+from steptally.text import figure, flop, percent, quantity, several
 
 _FINDINGS = 30
 _LONGEST_TEXT = 1500
@@ -19,17 +19,17 @@ _STATES = {"finished": "finished", "failed": "failed", "open": "running or kille
 
 
 def run_name(digest: Digest) -> str:
-    """Not the whole path: pages get passed around."""
+    """Return the name of the run's folder. The whole path is left out, as pages get shared."""
     return clipped(digest.path.absolute().name)
 
 
 def heading(digest: Digest) -> Html:
-    attempts = len({p.header.attempt for rank in digest.ranks for p in rank.processes})
+    attempts = len({p.header.attempt for p in digest.processes})
     known = digest.summary
     facts = [
         several(known.get("steps", 0), "step"),
         f"epoch {round(known[names.EPOCH], 3):g}" if names.EPOCH in known else None,
-        f"{share(known[names.PROGRESS])} done" if names.PROGRESS in known else None,
+        f"{percent(known[names.PROGRESS])} done" if names.PROGRESS in known else None,
         several(len(digest.ranks), "rank") if len(digest.ranks) > 1 else None,
         several(attempts, "attempt") if attempts > 1 else None,
         duration(sum(digest.wall_time.values())) if digest.wall_time else None,
@@ -88,20 +88,17 @@ def _figures(digest: Digest) -> Iterator[tuple[str, str, str]]:
     known = digest.summary
     if names.STEP_TIME in known:
         yield "Step time", duration(known[names.STEP_TIME]), "mean"
-    for total, rate in (
-        (names.SAMPLES, names.SAMPLES_PER_SECOND),
-        (names.TOKENS, names.TOKENS_PER_SECOND),
-    ):
+    for total, rate in names.RATES.items():
         if rate in known:
             remark = f"{known[total]:,} in all" if total in known else ""
             yield f"{total.capitalize()} per second", figure(known[rate]), remark
     if names.GOODPUT in known:
-        yield "Goodput", share(known[names.GOODPUT]), "of the wall time"
+        yield "Goodput", percent(known[names.GOODPUT]), "of the wall time"
     rate = f"{flop(known[names.TFLOPS] * TERA)}/s" if names.TFLOPS in known else ""
     if names.MFU in known:
-        yield "MFU", share(known[names.MFU]), rate
+        yield "MFU", percent(known[names.MFU]), rate
         if known.get(names.HFU, known[names.MFU]) != known[names.MFU]:
-            yield "HFU", share(known[names.HFU]), "with recomputation"
+            yield "HFU", percent(known[names.HFU]), "with recomputation"
     elif rate:
         yield "Work", rate, "per device"
     if names.TOTAL_WEIGHTS in known:

@@ -33,7 +33,7 @@ _OTHERS = ("#8c4a2f", "#178a94", "#6e9a2f", "#b05fae", "#5a68d0", "#c4606f", "#5
 
 
 class Palette:
-    """The user's names take turns, those given here first, so that the longest ones differ."""
+    """Assigns colours to the user's names in turn, starting with `user_phases`."""
 
     def __init__(self, user_phases: Iterable[str]) -> None:
         self._given = dict(_PAUSES)
@@ -41,11 +41,11 @@ class Palette:
             self.span(name)
 
     def phase(self, name: str) -> str:
-        """For a standard phase, or one of the user's under its name in `time/<phase>`."""
+        """Return the colour of a standard or user phase, by its name in `time/<phase>`."""
         return _STANDARD.get(name) or self.span(name)
 
     def wall_time(self, name: str) -> str:
-        """A pause keeps the colour that the charts gave it."""
+        """Return the colour of a part of the wall time. A pause keeps that of the charts."""
         return STEP if name == ORDINARY_STEPS else self._given.get(names.user_phase(name), REST)
 
     def span(self, name: str) -> str:

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 
 def payload(data: Mapping[str, Any]) -> str:
-    """No name of the user's may be a key: in JavaScript, some keys have a meaning."""
+    """Encode the data. Use no user's name as a key, since some keys are special in JavaScript."""
     text = json.dumps(data, default=_packed, separators=(",", ":"), allow_nan=False)
     return text.replace("<", "\\u003c")
 
 
 def _packed(array: NDArray[Any]) -> dict[str, str]:
-    """Bytes have a known size and can hold NaN, unlike JSON's numbers."""
+    """Encode an array as base64, which has a known size and can hold NaN."""
     form = "f4" if array.dtype == np.float32 else "f8"
     if array.dtype.kind in "biu" and array.min(initial=0) >= 0:
         largest = int(array.max(initial=0))

@@ -30,8 +30,8 @@ _FEATURED = 32
 _WAITING = "waiting for other ranks"
 
 
-class Comparison:
-    """Each rank's mean step. Waiting is set apart, since it hides who is being waited for."""
+class RankComparison:
+    """Compares the ranks' mean steps. Waiting is shown apart, since it hides the slow rank."""
 
     def __init__(self, digest: Digest, colours: palette.Palette) -> None:
         self._digest = digest
@@ -57,7 +57,7 @@ class Comparison:
         self._oddness[np.isin([rank.number for rank in self._ranks], self._blamed)] = np.inf
 
     def featured(self) -> list[Rank]:
-        """The ranks that get a lane and a stack of their own, by number."""
+        """Choose the ranks that get their own timeline lane and phase chart."""
         every = self._digest.ranks
         if len(every) <= _FEATURED:
             return list(every)
@@ -130,6 +130,6 @@ def _median(values: Column) -> float:
 
 
 def _mean_wait(rank: Rank, field: str) -> float:
-    """A step without the field has no such wait."""
+    """Return the mean of `wait` or `barrier`. A step without the field counts as 0."""
     parts = [getattr(p.steps, field)[p.steps.ordinary] for p in rank.processes]
     return mean_of(np.nan_to_num(np.concatenate(parts)))

@@ -16,9 +16,9 @@ from steptally.analysis.page.markup import (
     table,
     tag,
 )
-from steptally.analysis.page.units import duration, share
+from steptally.analysis.page.units import duration
 from steptally.analysis.reports.digest import Digest
-from steptally.text import flop, several
+from steptally.text import flop, percent, several
 
 _PARTS = 16
 _LINES = 100
@@ -35,10 +35,11 @@ def _shares(
     rows = [(clipped(name), size, fill(name)) for name, size in largest[:_PARTS]]
     if rest := largest[_PARTS:]:
         rows.append((f"{len(rest):,} more", sum(size for _, size in rest), palette.REST))
-    return [
-        [name, unit(size), share(size, whole), bar((size / (whole or 1), colour))]
-        for name, size, colour in rows
-    ]
+    return [_row(name, unit(size), size, whole, colour) for name, size, colour in rows]
+
+
+def _row(name: Content, shown: str, size: float, whole: float, colour: str) -> list[Content]:
+    return [name, shown, percent(size, whole), bar((size / (whole or 1), colour))]
 
 
 def wall_time(digest: Digest, colours: palette.Palette) -> Section | None:
@@ -55,12 +56,7 @@ def parameters(digest: Digest) -> Section | None:
         return None
 
     def row(name: Content, size: int, colour: str) -> list[Content]:
-        return [
-            name,
-            f"{size:,}",
-            share(size, count.total),
-            bar((size / (count.total or 1), colour)),
-        ]
+        return _row(name, f"{size:,}", size, count.total, colour)
 
     groups = [(clipped(name), size) for name, size in count.groups.items()]
     if len(groups) > _LINES:

@@ -1,4 +1,4 @@
-"""Fewer points with the same outline: the extremes of each bucket, never every nth point."""
+"""Downsamples a curve to the extremes of each bucket, so that no spike is lost."""
 
 from __future__ import annotations
 
@@ -20,17 +20,17 @@ class Points(NamedTuple):
 
 
 def bucket_width(first: int, last: int, buckets: int) -> int:
-    """How many step numbers each bucket needs, for that many to cover them all."""
+    """Return the steps per bucket with which `buckets` buckets cover `first` to `last`."""
     return -((first - last - 1) // buckets)
 
 
 def run_starts(keys: Indices) -> Indices:
-    """Where each stretch of equal keys begins."""
+    """Return the index at which each run of equal keys begins."""
     return np.flatnonzero(np.concatenate(([len(keys) > 0], keys[1:] != keys[:-1])))
 
 
 def highest(values: Column, starts: Indices) -> Indices:
-    """The index of the first largest value in each stretch. There must be no NaN."""
+    """Return the index of the first largest value in each run. There must be no NaN."""
     if not len(starts):
         return starts
     tops = np.repeat(np.maximum.reduceat(values, starts), np.diff(starts, append=len(values)))
@@ -38,17 +38,17 @@ def highest(values: Column, starts: Indices) -> Indices:
     return hits[np.searchsorted(hits, starts)]
 
 
-def outline(parts: Sequence[Points], first: int, width: int, *, lows: bool) -> Points:
-    """Each bucket's highest point over all the parts, and with `lows` its lowest, by step."""
+def extremes(parts: Sequence[Points], first: int, width: int, *, lows: bool) -> Points:
+    """Return each bucket's highest point over all parts, and with `lows` its lowest too."""
     # Each part is thinned alone first, so that only what is left of them all needs sorting.
-    kept = [_extremes(part, first, width, lows) for part in parts]
+    kept = [_of_one_part(part, first, width, lows) for part in parts]
     if not kept:
         return Points(np.zeros(0, np.int64), np.zeros(0), np.zeros(0, np.int64))
     joined = Points(*(np.concatenate(columns) for columns in zip(*kept, strict=True)))
-    return _extremes(joined.at(np.argsort(joined.step, kind="stable")), first, width, lows)
+    return _of_one_part(joined.at(np.argsort(joined.step, kind="stable")), first, width, lows)
 
 
-def _extremes(points: Points, first: int, width: int, lows: bool) -> Points:
+def _of_one_part(points: Points, first: int, width: int, lows: bool) -> Points:
     starts = run_starts((points.step - first) // width)
     if len(starts) == len(points.step):
         return points

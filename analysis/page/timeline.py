@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from steptally.analysis.exports.beginning import beginning
 from steptally.analysis.page import palette
 from steptally.analysis.page.markup import Section, caption, clipped, omission, plot
-from steptally.analysis.page.rows import allowance, rows_of, thinned
+from steptally.analysis.page.timeline_rows import allowance, rows_of, thinned
 from steptally.analysis.reports.digest import Digest, Process, Rank
-from steptally.analysis.runs.columns import Column, Indices, Spans, Steps
+from steptally.analysis.runs.columns import Column, Indices, SpanColumns, StepColumns
 from steptally.text import several
 
 _SHAPES = 50_000
@@ -27,10 +25,10 @@ _Key = tuple[str, str, str | None]
 
 
 @dataclass(frozen=True)
-class _Row:
+class _TimelineRow:
     process: Process
     thread: str | None
-    events: Steps | Spans
+    events: StepColumns | SpanColumns
     at: Indices  #: into `events`
 
 
@@ -39,7 +37,7 @@ def timeline(digest: Digest, ranks: Sequence[Rank], colours: palette.Palette) ->
     rows = _chosen([_rows(process) for process in processes])
     if not rows:
         return None
-    zero, keys = beginning(digest), dict[_Key, int]()
+    zero, keys = digest.time_zero, dict[_Key, int]()
     most = allowance([len(row.at) for row in rows], _SHAPES)
     parts = [_shapes(row, number, most, zero, keys) for number, row in enumerate(rows)]
     shapes = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
@@ -72,12 +70,12 @@ def timeline(digest: Digest, ranks: Sequence[Rank], colours: palette.Palette) ->
     return Section("timeline", "Timeline", body, data)
 
 
-def _placed(events: Steps | Spans) -> Indices:
+def _placed(events: StepColumns | SpanColumns) -> Indices:
     return np.flatnonzero(np.isfinite(events.start) & np.isfinite(events.end))
 
 
-def _rows(process: Process) -> Iterator[_Row]:
-    """The training thread first, and in each thread the steps, the phases, and the timers."""
+def _rows(process: Process) -> Iterator[_TimelineRow]:
+    """Yield a process's rows: the training thread first, and in each steps, phases, timers."""
     main, spans = process.header.thread, process.spans
     groups: dict[tuple[str | None, bool], int] = {}
     group_of = [groups.setdefault((x.thread, x.kind == "timer"), len(groups)) for x in spans.labels]
@@ -89,15 +87,15 @@ def _rows(process: Process) -> Iterator[_Row]:
 
 
 def _stacked(
-    process: Process, thread: str | None, events: Steps | Spans, at: Indices
-) -> list[_Row]:
+    process: Process, thread: str | None, events: StepColumns | SpanColumns, at: Indices
+) -> list[_TimelineRow]:
     rows = rows_of(events.start[at], events.end[at], _ROWS_OF_A_KIND)
-    return [_Row(process, thread, events, at[row]) for row in rows]
+    return [_TimelineRow(process, thread, events, at[row]) for row in rows]
 
 
-def _chosen(sources: list[Iterator[_Row]]) -> list[_Row]:
-    """The processes take turns, so that one with many threads crowds out no other."""
-    taken: list[list[_Row]] = [[] for _ in sources]
+def _chosen(sources: list[Iterator[_TimelineRow]]) -> list[_TimelineRow]:
+    """Take rows from the processes in turn, so that one with many threads crowds out no other."""
+    taken: list[list[_TimelineRow]] = [[] for _ in sources]
     active, count = list(range(len(sources))), 0
     while active and count < _ROWS:
         for index in active[: _ROWS - count]:
@@ -109,7 +107,7 @@ def _chosen(sources: list[Iterator[_Row]]) -> list[_Row]:
     return [row for rows in taken for row in rows]
 
 
-def _lanes(rows: Sequence[_Row], attempts: bool) -> list[dict[str, Any]]:
+def _lanes(rows: Sequence[_TimelineRow], attempts: bool) -> list[dict[str, Any]]:
     lanes: list[dict[str, Any]] = []
     for row, above in zip(rows, [None, *rows], strict=False):
         new_process = above is None or above.process is not row.process
@@ -124,9 +122,9 @@ def _lanes(rows: Sequence[_Row], attempts: bool) -> list[dict[str, Any]]:
 
 
 def _shapes(
-    row: _Row, number: int, most: int, zero: float, keys: dict[_Key, int]
+    row: _TimelineRow, number: int, most: int, zero: float, keys: dict[_Key, int]
 ) -> dict[str, Any]:
-    """The blocks of a row, and after them its single events."""
+    """Return the shapes of a row: its merged blocks, and then its single events."""
     events, offset = row.events, row.process.origin - zero
     start, end, time = events.start[row.at], events.end[row.at], events.time[row.at]
     kept, first, last = thinned(start, end, time, most)
@@ -134,7 +132,7 @@ def _shapes(
     seconds: Column = np.concatenate([np.add.reduceat(time, first)[many], time[kept]])
     looks = np.array([keys.setdefault(key, len(keys)) for key in _keys(events, row.at[kept])])
     heads, tails = np.concatenate([first[many], kept]), np.concatenate([last[many], kept])
-    steps = events.step[row.at[heads]] if isinstance(events, Steps) else np.zeros_like(heads)
+    steps = events.step[row.at[heads]] if isinstance(events, StepColumns) else np.zeros_like(heads)
     return {
         "row": np.full(len(heads), number),
         "start": start[heads] + offset,
@@ -146,21 +144,18 @@ def _shapes(
     }
 
 
-def _keys(events: Steps | Spans, at: Indices) -> list[_Key]:
-    if isinstance(events, Spans):
+def _keys(events: StepColumns | SpanColumns, at: Indices) -> list[_Key]:
+    if isinstance(events, SpanColumns):
         labels = (events.labels[index] for index in events.label[at].tolist())
         return [(label.name, label.kind, label.parent) for label in labels]
-    flags: defaultdict[int, list[str]] = defaultdict(list)
-    for flag, rows in events.flags.items():
-        for row in np.intersect1d(rows, at).tolist():
-            flags[row].append(flag)
-    return [(" ".join(flags.get(row, ())), "step", None) for row in at.tolist()]
+    flags = events.flags_by_row()
+    return [(flags.get(row, ""), "step", None) for row in at.tolist()]
 
 
 def _looks(
     keys: list[_Key], shapes: dict[str, Any], colours: palette.Palette
 ) -> tuple[list[dict[str, Any]], Indices]:
-    """The name and colour of the longest kinds of event, and each shape's place among them."""
+    """Return the name and colour of the longest kinds of event, and each shape's index in them."""
     lengths = np.bincount(shapes["look"], shapes["end"] - shapes["start"])
     lengths[[kind == "step" for _, kind, _ in keys]] = np.inf
     named = np.argsort(-lengths, kind="stable")[:_NAMES]

@@ -1,1 +1,1 @@
-"""From a run record to an answer: its digest, and each form in which that is shown."""
+"""`steptally report`: replays a run record into a `Digest`, and shows that in each format."""

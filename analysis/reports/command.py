@@ -11,8 +11,8 @@ from steptally.analysis.errors import AnalysisError
 from steptally.analysis.exports.targets import Target
 from steptally.analysis.reports.report import Report, report
 from steptally.analysis.reports.watch import watch
-from steptally.analysis.text import as_json
-from steptally.text import printable, several
+from steptally.analysis.text import as_json, tell
+from steptally.text import several
 
 HELP = "where a run's time went, and what to change"
 
@@ -43,7 +43,8 @@ def execute(options: argparse.Namespace) -> str | None:
     result = Report(watch(options.run)) if options.watch else report(options.run)
     _write(result.write_html, "the page", options.html)
     if options.csv is not None:
-        _tell(several(len(result.write_csv(options.csv)), "CSV file"), options.csv)
+        files = result.write_csv(options.csv)
+        tell(f"wrote {several(len(files), 'CSV file')} to {options.csv}")
     _write(result.write_trace, "the trace", options.trace)
     if _STANDARD_OUTPUT in (options.html, options.trace):
         return None
@@ -76,8 +77,4 @@ def _write(write: Callable[[Target], None], what: str, target: str | None) -> No
         write(sys.stdout)
     elif target is not None:
         write(target)
-        _tell(what, target)
-
-
-def _tell(what: str, target: str) -> None:
-    print(f"steptally: wrote {what} to {printable(target)}", file=sys.stderr)
+        tell(f"wrote {what} to {target}")

@@ -1,4 +1,4 @@
-"""All that a report knows of a run. Each form of the report is drawn from this alone."""
+"""The data of a report, from which its text, JSON, page and exports are all made."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from steptally import names
-from steptally.analysis.runs.columns import Column, Indices, Spans, Steps
+from steptally.analysis.runs.columns import Column, Indices, SpanColumns, StepColumns
 from steptally.callbacks.findings.finding import Finding
 from steptally.counts import ParamCount
 from steptally.rows import GaugeInfo, Header, Start
@@ -21,19 +21,21 @@ State = Literal["finished", "failed", "open"]
 
 @dataclass(frozen=True)
 class Process:
-    """One attempt of one rank, less the steps that a later attempt took again."""
+    """One attempt of one rank, without the steps that a later attempt repeated."""
 
     header: Header
     start: Start
     origin: float  #: the Unix time from which its `start` and `end` count
     length: float  #: seconds from `origin` to its last row
     replaced_time: float  #: of the steps that were taken again
-    steps: Steps
-    spans: Spans
+    steps: StepColumns
+    spans: SpanColumns
 
 
 @dataclass(frozen=True)
 class Rank:
+    """One rank over all of its attempts."""
+
     number: int
     processes: tuple[Process, ...]  #: by attempt
     #: What `summary()` gave on this rank, over all its attempts.
@@ -42,15 +44,15 @@ class Rank:
     unlogged: Mapping[str, float]
 
     def gauge(self, name: str) -> float | None:
-        """A gauge's readings on this rank, combined as it declares."""
+        """Return a gauge's value on this rank, combined as its declaration says."""
         return self.unlogged.get(name, self.summary.get(name))
 
     def ordinary_steps(self) -> Indices:
-        """The numbers of the steps that belong in averages."""
+        """Return the numbers of the steps that belong in averages."""
         return np.concatenate([p.steps.step[p.steps.ordinary] for p in self.processes])
 
     def times(self, phase: str | None = None) -> Column:
-        """The seconds of each of those steps, or of one phase in them."""
+        """Return the seconds of each ordinary step, or of one phase in them."""
         every = [p.steps for p in self.processes]
         return np.concatenate(
             [(s.time if phase is None else s.phase(phase))[s.ordinary] for s in every]
@@ -59,6 +61,8 @@ class Rank:
 
 @dataclass(frozen=True)
 class Digest:
+    """Everything that a report shows of one run."""
+
     path: Path  #: the run's folder, or the folder that holds its attempts
     state: State
     ranks: tuple[Rank, ...]  #: by number; never empty
@@ -76,21 +80,38 @@ class Digest:
     gauges: tuple[GaugeInfo, ...]
 
     @property
+    def processes(self) -> list[Process]:
+        """Every attempt of every rank, in the order of the ranks."""
+        return [process for rank in self.ranks for process in rank.processes]
+
+    @property
+    def time_zero(self) -> float:
+        """The Unix time of the run's first event, which is the zero of a shared time axis.
+
+        Another thread's phase may have begun before its process started to measure.
+        """
+        return min(
+            process.origin + float(np.min(starts, initial=0, where=starts > -process.origin))
+            for process in self.processes
+            for starts in (process.spans.start, process.steps.start)
+        )
+
+    @property
     def metrics(self) -> dict[str, Any]:
         """The summary, and the lead's values of the gauges that are not logged."""
         return {**self.summary, **self.lead.unlogged}
 
     @property
     def standard_phases(self) -> tuple[str, ...]:
-        """Those that add up to the step time, in their order."""
-        found = {name for r in self.ranks for p in r.processes for name in p.steps.phases}
+        """The phases that add up to the step time, in their order."""
+        found = {name for p in self.processes for name in p.steps.phases}
         return tuple(name for name in names.PHASES if name in found)
 
     @property
     def user_phases(self) -> tuple[str, ...]:
-        """Those that lie over the standard ones, the longest first."""
+        """The user's own phases, the longest first. They overlap the standard ones."""
         totals: dict[str, float] = {}
-        for process in (process for rank in self.ranks for process in rank.processes):
+        for process in self.processes:
             for name, sparse in process.steps.user_phases.items():
                 totals[name] = totals.get(name, 0.0) + float(sparse.seconds.sum())
         return tuple(sorted(totals, key=lambda name: -totals[name]))

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from steptally.analysis.reports.digest import Digest, Process, Rank, State
 from steptally.analysis.reports.totals import set_up, summed_throughput, wall_time
-from steptally.analysis.runs.attempts import Attempt, Batch, by_rank, open_run
+from steptally.analysis.runs.attempts import Attempt, RowChunk, by_rank, open_run
+from steptally.analysis.runs.column_builders import SpanColumnBuilder, StepColumnBuilder
 from steptally.analysis.runs.files import common_folder
-from steptally.analysis.runs.gaps import notes_on
-from steptally.analysis.runs.gathering import SpanColumns, StepColumns
+from steptally.analysis.runs.notes import notes_on
 from steptally.analysis.runs.waiting import lag
 from steptally.callbacks.aggregator import Aggregator
 from steptally.callbacks.findings.ranks import findings
@@ -27,14 +27,14 @@ from steptally.rows import DevicePeak, End, GaugeInfo, Start
 class _RankReplay:
     def __init__(self, attempts: Sequence[Attempt]) -> None:
         self.attempts = attempts
-        self._columns = [(StepColumns(), SpanColumns()) for _ in attempts]
-        self._reading = 0  #: the attempts before this one are done with
+        self._columns = [(StepColumnBuilder(), SpanColumnBuilder()) for _ in attempts]
+        self._reading = 0  #: the attempts before this one have been read to their ends
         self._aggregator: Aggregator | None = None
         self._unlogged = GaugeTotals(logged=False)
 
     @property
     def aggregator(self) -> Aggregator:
-        """Made once the start row, which says what was measured, has been read."""
+        """The rank's aggregator, made after the start row has said what was measured."""
         if self._aggregator is None:
             named = self.attempts[self._reading].start.parts
             parts = [part for part in Part if named is None or str(part.name).lower() in named]
@@ -44,31 +44,33 @@ class _RankReplay:
     def read_on(self) -> None:
         while True:
             attempt = self.attempts[self._reading]
-            for batch in attempt.batches():
-                self._take(batch, attempt.start, *self._columns[self._reading])
+            for chunk in attempt.chunks():
+                self._take(chunk, attempt.start, *self._columns[self._reading])
             if attempt is self.attempts[-1]:
                 return
-            self.aggregator.add(End(False, attempt.length))  # a killed attempt has none of its own
+            self.aggregator.add(End(False, attempt.length))  # a killed attempt has no end row
             self._reading += 1
 
-    def _take(self, batch: Batch, start: Start, steps: StepColumns, spans: SpanColumns) -> None:
-        peaks = [row for row in batch.after if isinstance(row, DevicePeak)]
-        for row in (*batch.before, *peaks):  # no other row matters to the steps after it
+    def _take(
+        self, chunk: RowChunk, start: Start, steps: StepColumnBuilder, spans: SpanColumnBuilder
+    ) -> None:
+        peaks = [row for row in chunk.after if isinstance(row, DevicePeak)]
+        for row in (*chunk.before, *peaks):  # no other row matters to the steps after it
             self.aggregator.add(row)
-        if batch.steps:
-            self.aggregator.measure(batch.steps)
-            steps.add(batch.steps, (MEMORY, *_own_gauges(start)))
-        for row in batch.after:
+        if chunk.steps:
+            self.aggregator.measure(chunk.steps)
+            steps.add(chunk.steps, (MEMORY, *_own_gauges(start)))
+        for row in chunk.after:
             if not isinstance(row, DevicePeak | Start):
                 self.aggregator.add(row)
         if start.gauges:
             self._unlogged.add(start)
-            self._unlogged.add_steps(batch.steps, ())
-            for row in (*batch.before, *batch.after):
+            self._unlogged.add_steps(chunk.steps, ())
+            for row in (*chunk.before, *chunk.after):
                 self._unlogged.add(row)
-        spans.add(batch.spans)
+        spans.add(chunk.spans)
         # Of the user's phases, a measurement needs only the latest end: the steps have the rest.
-        if phases := [span for span in batch.spans if not span.pause]:
+        if phases := [span for span in chunk.spans if not span.pause]:
             self.aggregator.add(max(phases, key=operator.attrgetter("end")))
 
     def rank(self) -> Rank:
@@ -91,7 +93,7 @@ class _RankReplay:
 
 
 class Replay:
-    """Each call of `digest` reads only what was added since the last, so it can follow a run."""
+    """Follows a run: each call of `digest` reads only the rows added since the last."""
 
     def __init__(self, run: str | os.PathLike[str]) -> None:
         self._run = run
@@ -101,7 +103,7 @@ class Replay:
     def digest(self) -> Digest:
         fresh, headless = open_run(self._run)
         plan = [(x.file.path, x.header.wall_time, x.repeats.later) for x in fresh]
-        growing = any(attempt.shares_rank for attempt in fresh)  # and not only in its last file
+        growing = any(attempt.shares_rank for attempt in fresh)  # an earlier file may grow too
         if plan != self._plan or growing:
             self._plan, self._ranks = plan, [_RankReplay(own) for own in by_rank(fresh).values()]
         for replay in self._ranks:
@@ -115,7 +117,7 @@ def _digest(replays: Sequence[_RankReplay], headless: Sequence[Path]) -> Digest:
     trainers = [rank for rank in ranks if any(len(process.steps) for process in rank.processes)]
     lead = (trainers or ranks)[0]
     every = {replay.attempts[0].header.rank: replay.aggregator.symptoms() for replay in replays}
-    symptoms = {r.number: own for r in trainers or [lead] if (own := every[r.number]) is not None}
+    evidence = {r.number: own for r in trainers or [lead] if (own := every[r.number]) is not None}
     summary = dict(lead.summary)
     notes = [*notes_on(attempts, headless), *summary.pop("notes")]
     notes += summed_throughput(summary, trainers)
@@ -126,8 +128,8 @@ def _digest(replays: Sequence[_RankReplay], headless: Sequence[Path]) -> Digest:
         ranks=ranks,
         lead=lead,
         summary={**summary, "notes": notes},
-        findings=tuple(findings(symptoms, late)),
-        count=symptoms[lead.number].count if lead.number in symptoms else None,
+        findings=tuple(findings(evidence, late)),
+        count=evidence[lead.number].count if lead.number in evidence else None,
         setup=set_up(lead),
         wall_time=wall_time(lead),
         gauges=_own_gauges(*(attempt.start for attempt in attempts)),
@@ -135,12 +137,12 @@ def _digest(replays: Sequence[_RankReplay], headless: Sequence[Path]) -> Digest:
 
 
 def _own_gauges(*starts: Start) -> tuple[GaugeInfo, ...]:
-    """The gauges that these rows declare, without those of memory that every run has."""
+    """Return the gauges that these rows declare, without the memory gauges of every run."""
     return declared_gauges(*starts)[len(MEMORY_GAUGES) :]
 
 
 def _state(attempts: Sequence[Attempt]) -> State:
-    """Of each rank's last attempt, unless a later attempt went on without that rank."""
+    """Judge a run by each rank's last attempt, ignoring ranks that a later attempt dropped."""
     size = max(attempts, key=lambda attempt: attempt.header.wall_time).header.world_size
     last = {attempt.header.rank: attempt.end for attempt in attempts}
     ends = [end for rank, end in last.items() if rank < size] or list(last.values())

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from steptally.analysis.exports.folder import write_csv
+from steptally.analysis.exports.csv_folder import write_csv
 from steptally.analysis.exports.targets import Target, write
 from steptally.analysis.exports.trace import trace
 from steptally.analysis.page.document import page
@@ -33,11 +33,11 @@ class Report:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        """The costliest first."""
+        """The run's findings, the costliest first."""
         return self.digest.findings
 
     def summary(self) -> dict[str, Any]:
-        """What the run's own `summary()` gave, over all attempts and with all ranks' throughput."""
+        """Return the run's own `summary()`, over all attempts and with all ranks' throughput."""
         return {**self.digest.summary, "notes": list(self.digest.summary["notes"])}
 
     def to_dict(self) -> dict[str, Any]:
@@ -45,15 +45,15 @@ class Report:
         return {**self.summary(), **self.digest.lead.unlogged, "findings": findings}
 
     def write_html(self, target: Target) -> None:
-        """One page that works offline, to a path or to a stream of text or bytes."""
+        """Write one page that works offline, to a path or to a stream of text or bytes."""
         write(page(self.digest), target)
 
     def write_csv(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """One file for each phase, in place of any earlier export there. Returns the files."""
+        """Write one file for each phase, replacing any earlier export. Returns the files."""
         return write_csv(self.digest, folder)
 
     def write_trace(self, target: Target) -> None:
-        """Chrome's trace format, for Perfetto, to a path or to a stream of text or bytes."""
+        """Write a Chrome trace for Perfetto, to a path or to a stream of text or bytes."""
         write(trace(self.digest), target)
 
     def __str__(self) -> str:

@@ -18,7 +18,7 @@ class Spread(NamedTuple):
 
 
 def spread(ranks: Sequence[Rank], phase: str | None = None) -> Spread | None:
-    """Of the step time or of one phase, over all these ranks' steps. None if they have none."""
+    """Summarize the step time or one phase over these ranks. Returns None without steps."""
     return spread_of(np.concatenate([rank.times(phase) for rank in ranks]))
 
 
@@ -30,6 +30,6 @@ def spread_of(times: Column) -> Spread | None:
 
 
 def mean_of(times: Column) -> float:
-    """Of those that are known, or NaN. Far cheaper than a whole spread."""
+    """Return the mean of the known times, or NaN. It is far cheaper than `spread_of`."""
     known = times[~np.isnan(times)]
     return float(known.mean()) if len(known) else np.nan

@@ -1,4 +1,4 @@
-"""The report as text. It begins with the answer, and the tables that bear it out follow."""
+"""The report as text: the findings first, and then the tables."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from steptally import names
 from steptally.analysis.reports.digest import Digest, Rank
 from steptally.analysis.reports.statistics import spread
-from steptally.analysis.text import aligned, as_sections
+from steptally.analysis.text import as_sections
 from steptally.callbacks.findings.text import findings_text
 from steptally.callbacks.tables import (
     flop_lines,
@@ -19,7 +19,7 @@ from steptally.callbacks.tables import (
 )
 from steptally.gauges import PEAK_MEMORY
 from steptally.rows import GaugeInfo
-from steptally.text import duration, figure, printable, quantity, seconds, several
+from steptally.text import aligned, duration, figure, printable, quantity, seconds, several
 
 _ROWS_SHOWN = 12
 _STATES = {"finished": "finished", "failed": "ended by an exception", "open": "running or killed"}
@@ -72,7 +72,7 @@ def phase_table(digest: Digest) -> list[str]:
 
 
 def _shown_ranks(digest: Digest, ranks: Sequence[Rank]) -> list[Rank]:
-    """Those that a finding names, the lead, and then those that differ most from the others."""
+    """Choose the lead, the ranks in findings, and those that differ most from the median."""
     if len(ranks) <= _ROWS_SHOWN:
         return list(ranks)
     oddness = {rank.number: 0.0 for rank in ranks}
@@ -113,7 +113,7 @@ def _wall_time(digest: Digest) -> list[str]:
 
 
 def _gauge_table(digest: Digest, labels: Mapping[GaugeInfo, str]) -> list[str]:
-    """Each gauge on the rank where it is highest."""
+    """List each gauge with its value on the rank where it is highest."""
     rows = []
     for gauge, label in labels.items():
         values = {r.number: x for r in digest.ranks if (x := r.gauge(gauge.name)) is not None}

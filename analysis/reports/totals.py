@@ -1,4 +1,4 @@
-"""What only the whole record can tell: sums over ranks, the uses of the time, and the set-up."""
+"""Totals over a whole record: throughput over all ranks, the wall time by use, and the set-up."""
 
 from __future__ import annotations
 
@@ -12,8 +12,6 @@ from steptally import names
 from steptally.analysis.reports.digest import Process, Rank
 from steptally.analysis.runs.columns import Column
 
-_RATES = {names.SAMPLES: names.SAMPLES_PER_SECOND, names.TOKENS: names.TOKENS_PER_SECOND}
-
 ORDINARY_STEPS = "ordinary steps"
 #: A step with several flags counts under the first of these.
 _FLAGGED = {
@@ -25,51 +23,54 @@ _FLAGGED = {
 
 
 def summed_throughput(summary: dict[str, Any], trainers: Sequence[Rank]) -> list[str]:
-    """Put the sums over the ranks in place of one rank's estimate, and give the notes on them."""
-    attempts: dict[int, list[Process]] = {}
+    """Replace one rank's estimate in `summary` with sums over ranks. Returns any notes."""
+    by_number: dict[int, list[Process]] = {}
     for process in (p for rank in trainers for p in rank.processes if len(p.steps)):
-        attempts.setdefault(process.header.attempt, []).append(process)
-    teams = [team for _, team in sorted(attempts.items())]
+        by_number.setdefault(process.header.attempt, []).append(process)
+    attempts = [processes for _, processes in sorted(by_number.items())]
     if len(trainers) > 1:
-        for total, rate in _RATES.items():
-            if total in summary and (exact := _total(teams, total)) is not None:
+        for total, rate in names.RATES.items():
+            if total in summary and (exact := _total(attempts, total)) is not None:
                 summary[total] = exact
             if rate in summary:
-                summary[rate] = _rate(teams, total) or summary[rate]
-    if names.SAMPLES in summary and any(len(team) < team[0].start.replicas for team in teams):
+                summary[rate] = _rate(attempts, total) or summary[rate]
+    if names.SAMPLES in summary and any(
+        len(attempt) < attempt[0].start.replicas for attempt in attempts
+    ):
         return ["throughput is an estimate: the ranks that were read stand in for the others."]
     return []
 
 
-def _weight(team: Sequence[Process]) -> float:
-    """Of one rank in a sum. Ranks that split a model see the same data, and count once."""
-    on_their_own = (team[0].header.setup or {}).get("replicas") == 1
-    return 1.0 if on_their_own else team[0].start.replicas / len(team)
+def _weight(attempt: Sequence[Process]) -> float:
+    """Return one rank's weight in a sum. Ranks that shard a model share their data."""
+    on_their_own = (attempt[0].header.setup or {}).get("replicas") == 1
+    return 1.0 if on_their_own else attempt[0].start.replicas / len(attempt)
 
 
-def _total(teams: Sequence[Sequence[Process]], count: str) -> int | None:
-    """From the last attempt back, for as long as each leads up to the next one's start."""
-    total, reached, first = 0.0, None, teams[-1][0]
-    for team in reversed(teams):
-        if reached is not None and reached not in team[0].steps.step:
+def _total(attempts: Sequence[Sequence[Process]], count: str) -> int | None:
+    """Sum samples or tokens from the last attempt back, while each resumes the one before."""
+    total, reached, first = 0.0, None, attempts[-1][0]
+    for attempt in reversed(attempts):
+        if reached is not None and reached not in attempt[0].steps.step:
             continue
-        for steps in (process.steps for process in team):
+        for steps in (process.steps for process in attempt):
             counts: Column = getattr(steps, count)
             total += (
-                _weight(team) * (counts if reached is None else counts[steps.step <= reached]).sum()
+                _weight(attempt)
+                * (counts if reached is None else counts[steps.step <= reached]).sum()
             )
-        first = team[0]
+        first = attempt[0]
         reached = first.start.step
     earlier = getattr(first.start, count)
     return None if earlier is None or np.isnan(total) else earlier + round(total)
 
 
-def _rate(teams: Sequence[Sequence[Process]], count: str) -> float | None:
-    """Ranks run side by side, so their rates add up. Attempts weigh by their time."""
+def _rate(attempts: Sequence[Sequence[Process]], count: str) -> float | None:
+    """Sum the rates of the ranks, and average the attempts by their time."""
     done = spent = 0.0
-    for team in teams:
+    for attempt in attempts:
         rates, times = [], []
-        for steps in (process.steps for process in team):
+        for steps in (process.steps for process in attempt):
             counts: Column = getattr(steps, count)
             known = steps.ordinary & ~np.isnan(counts)
             if (time := float(steps.time[known].sum())) > 0:
@@ -77,7 +78,7 @@ def _rate(teams: Sequence[Sequence[Process]], count: str) -> float | None:
                 times.append(time)
         if times:
             seconds = sum(times) / len(times)
-            done += _weight(team) * len(team) * sum(rates) / len(rates) * seconds
+            done += _weight(attempt) * len(attempt) * sum(rates) / len(rates) * seconds
             spent += seconds
     return done / spent if spent else None
 
@@ -94,8 +95,7 @@ def wall_time(rank: Rank) -> dict[str, float]:
                     steps.time[rows[left[rows]]].sum()
                 )
                 left[rows] = False
-        totals = np.bincount(spans.label, spans.time, len(spans.labels))
-        for label, seconds in zip(spans.labels, totals.tolist(), strict=True):
+        for label, seconds in zip(spans.labels, spans.time_by_label(), strict=True):
             if label.kind == "pause":
                 parts[label.name] += seconds
         parts["steps taken again later"] += process.replaced_time
@@ -106,7 +106,7 @@ def wall_time(rank: Rank) -> dict[str, float]:
 
 
 def set_up(rank: Rank) -> dict[str, Any]:
-    """Of the last attempt that took a step."""
+    """Return the settings of the rank's last attempt that took a step."""
     process = next((p for p in reversed(rank.processes) if len(p.steps)), rank.processes[-1])
     header, steps = process.header, process.steps
     with np.errstate(all="ignore"):  # a step may have no batch

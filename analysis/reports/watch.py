@@ -10,21 +10,23 @@ import time
 from typing import TextIO
 
 import numpy as np
+import psutil
 
 from steptally import names
 from steptally.analysis.reports import terminal
 from steptally.analysis.reports.digest import Digest
 from steptally.analysis.reports.replay import Replay
-from steptally.analysis.text import aligned, as_sections
+from steptally.analysis.text import as_sections
 from steptally.callbacks.findings.text import findings_text
 from steptally.callbacks.tables import share, throughput_lines
-from steptally.text import duration, progress_text, seconds
+from steptally.text import aligned, duration, progress_text, seconds
 
 _REFRESH_SECONDS = 1.0
 #: The job may be on this machine, so reading gets at most a fifth of one core.
 _REST_PER_WORK = 4
 _QUIET_SECONDS = 30.0
 _RECENT_STEPS = 20
+_LARGEST_PID = 2**31 - 1
 _OWN_SCREEN, _USUAL_SCREEN, _CLEAR = "\x1b[?1049h", "\x1b[?1049l", "\x1b[H\x1b[J"
 
 
@@ -56,18 +58,14 @@ def watch(run: str | os.PathLike[str]) -> Digest:
 
 
 def _is_gone(digest: Digest) -> bool:
-    """Only a POSIX system can ask after a process unharmed, and only on its own host."""
-    for header in (rank.processes[-1].header for rank in digest.ranks):
-        if os.name != "posix" or header.host != socket.gethostname() or header.process <= 0:
-            return False
-        try:
-            os.kill(header.process, 0)
-        except (ProcessLookupError, OverflowError):
-            continue
-        except PermissionError:
-            pass
-        return False
-    return True
+    """Return whether all of the run's processes have ended. Only this host's can be checked."""
+    headers = (rank.processes[-1].header for rank in digest.ranks)
+    return all(
+        x.host == socket.gethostname()
+        and x.process > 0
+        and (x.process > _LARGEST_PID or not psutil.pid_exists(x.process))
+        for x in headers
+    )
 
 
 def _recent_step_time(digest: Digest) -> float | None:
@@ -83,20 +81,20 @@ class _Screen:
         stream.write(_OWN_SCREEN)
 
     def show(self, digest: Digest) -> None:
-        if (length := sum(p.length for r in digest.ranks for p in r.processes)) != self._length:
+        if (length := sum(p.length for p in digest.processes)) != self._length:
             self._length, self._grew_at = length, time.monotonic()
         quiet = time.monotonic() - self._grew_at
         state = f"silent for {duration(quiet)}" if quiet > _QUIET_SECONDS else "running"
         summary = digest.summary
-        pace = throughput_lines(summary)
+        speed = throughput_lines(summary)
         if (recent := _recent_step_time(digest)) is not None:
-            pace.insert(0, ("latest steps", seconds(recent), "each"))
+            speed.insert(0, ("latest steps", seconds(recent), "each"))
         for name, label in ((names.MFU, "MFU"), (names.GOODPUT, "goodput")):
             if name in summary:
-                pace.append((label, share(summary[name], 1), ""))
+                speed.append((label, share(summary[name], 1), ""))
         sections = {
             "Progress": terminal.progress_table(digest),
-            "Pace": aligned(pace, left=(0, 2)),
+            "Pace": aligned(speed, left=(0, 2)),
             "Step time": terminal.phase_table(digest),
         }
         text = "\n".join([terminal.opening(digest, state), *as_sections(sections)])

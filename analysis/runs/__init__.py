@@ -1,5 +1,6 @@
-"""From a run record to its phases, its steps and the rank that the others waited for.
+"""Reads a run record: its steps, its phases, and the rank that the others waited for.
 
-`files` finds a run, `rows` streams one file of it, and `attempts` drops the steps that were taken
-again. None of them keeps a row. `gathering` packs rows into `columns`, and `run` holds them whole.
+`files` finds a run, `record_file` streams one file of it, and `attempts` drops the steps that were
+repeated after a resume. None of them keeps a row. `column_builders` packs rows into `columns` for a
+report, and `run` keeps them all for `load`.
 """

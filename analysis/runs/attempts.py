@@ -1,4 +1,4 @@
-"""The files of a run as streams of rows, with each repeated step left to the later attempt."""
+"""Streams the files of a run. A step that was repeated after a resume counts only the last time."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from typing import NamedTuple
 from steptally.analysis.errors import AnalysisError
 from steptally.analysis.runs.files import record_files
 from steptally.analysis.runs.record_file import RecordFile
-from steptally.analysis.runs.repeats import Repeats
+from steptally.analysis.runs.repeated_steps import RepeatedSteps
 from steptally.rows import End, Header, Note, Row, Span, Start, Step
 
 _PEEK = 2**14
 
 
-class Batch(NamedTuple):
-    """Some rows of a file."""
+class RowChunk(NamedTuple):
+    """Consecutive rows of a file, sorted by kind."""
 
     steps: list[Step]
     spans: list[Span]
@@ -26,8 +26,8 @@ class Batch(NamedTuple):
     after: list[Row]
 
 
-class Extent(NamedTuple):
-    """What the two ends of a file tell."""
+class FileBounds(NamedTuple):
+    """The range of steps and of time that a file covers."""
 
     steps: range
     start: float  #: Unix time
@@ -35,44 +35,44 @@ class Extent(NamedTuple):
 
 
 class Attempt:
-    """What one process wrote. Most of what it knows, it learns as its `batches` are read."""
+    """The file of one process. Its start, end, length and notes fill in as `chunks` is read."""
 
     def __init__(self, file: RecordFile, header: Header) -> None:
         self.file = file
         self.header = header
         self.start = Start()
         self.length = 0.0
-        self.remarks: dict[str, None] = {}  #: the texts of its note rows
+        self.notes: dict[str, None] = {}  #: the texts of its note rows
         self.end: End | None = None
         self.shares_rank = False  #: with a process that ran at the same time
-        self.repeats = Repeats()
+        self.repeats = RepeatedSteps()
 
     @property
     def origin(self) -> float:
         """The Unix time from which its rows count."""
         return self.header.wall_time if self.start.wall_time is None else self.start.wall_time
 
-    def batches(self) -> Iterator[Batch]:
-        """The rows that have not been read yet."""
+    def chunks(self) -> Iterator[RowChunk]:
+        """Yield the rows that have not been read yet."""
         for rows in self.file.row_lists():
-            batch = _as_batch(rows)
-            ends = [span.end for span in batch.spans] + [x.end or 0.0 for x in batch.steps[-1:]]
+            chunk = _as_chunk(rows)
+            ends = [span.end for span in chunk.spans] + [x.end or 0.0 for x in chunk.steps[-1:]]
             self.length = max([self.length, *ends])
-            for row in (*batch.before, *batch.after):
+            for row in (*chunk.before, *chunk.after):
                 self._learn(row)
-            yield _as_batch(list(self.repeats.surviving(rows))) if self.repeats.later else batch
-        yield Batch([], self.repeats.leftovers(), [], [])
+            yield _as_chunk(list(self.repeats.surviving(rows))) if self.repeats.later else chunk
+        yield RowChunk([], self.repeats.leftovers(), [], [])
 
     def _learn(self, row: Row) -> None:
         if isinstance(row, Start):
             self.start = row
         elif isinstance(row, Note):
-            self.remarks[row.text] = None
+            self.notes[row.text] = None
         elif isinstance(row, End):
             self.end, self.length = row, max(self.length, row.end or 0.0)
 
-    def extent(self) -> Extent:
-        """Without reading the file's middle, where that is possible."""
+    def bounds(self) -> FileBounds:
+        """Find the file's first and last step, reading only its two ends where possible."""
         origin, first = self.header.wall_time, None
         for row in RecordFile(self.file.path).rows():
             if isinstance(row, Start) and row.wall_time is not None:
@@ -90,23 +90,23 @@ class Attempt:
                 break
             size *= 8
         steps = range(0) if first is None or last is None else range(first, last + 1)
-        return Extent(steps, origin, origin + length)
+        return FileBounds(steps, origin, origin + length)
 
 
-def _as_batch(rows: list[Row]) -> Batch:
+def _as_chunk(rows: list[Row]) -> RowChunk:
     steps = [x for x in rows if type(x) is Step]
     if len(steps) == len(rows):
-        return Batch(steps, [], [], [])
+        return RowChunk(steps, [], [], [])
     first = next((n for n, x in enumerate(rows) if type(x) is Step), len(rows))
     before, after = (
         [x for x in part if type(x) is not Step and (type(x) is not Span or x.pause)]
         for part in (rows[:first], rows[first:])
     )
-    return Batch(steps, [x for x in rows if type(x) is Span], before, after)
+    return RowChunk(steps, [x for x in rows if type(x) is Span], before, after)
 
 
 def open_run(run: str | os.PathLike[str]) -> tuple[list[Attempt], list[Path]]:
-    """The attempts by rank and number, and the files that end before their header does."""
+    """Return a run's attempts by rank and number, and the files that have no whole header."""
     files = [RecordFile(path) for path in record_files(run)]
     attempts = [Attempt(file, file.header) for file in files if file.header is not None]
     if not attempts:
@@ -116,7 +116,7 @@ def open_run(run: str | os.PathLike[str]) -> tuple[list[Attempt], list[Path]]:
     attempts.sort(key=lambda x: (x.header.rank, x.header.attempt, x.header.wall_time))
     for group in by_rank(attempts).values():
         if len(group) > 1:
-            _settle(group)
+            _mark_repeats(group)
     return attempts, [file.path for file in files if file.header is None]
 
 
@@ -125,10 +125,10 @@ def by_rank(attempts: Sequence[Attempt]) -> dict[int, list[Attempt]]:
     return {rank: list(group) for rank, group in groups}
 
 
-def _settle(attempts: Sequence[Attempt]) -> None:
-    """Tell each attempt of one rank which of its steps the later ones took."""
-    extents = [(attempt, attempt.extent()) for attempt in attempts]
-    for (early, ours), (late, theirs) in itertools.combinations(extents, 2):
+def _mark_repeats(attempts: Sequence[Attempt]) -> None:
+    """Tell each attempt of one rank which of its steps a later attempt repeated."""
+    bounds = [(attempt, attempt.bounds()) for attempt in attempts]
+    for (early, ours), (late, theirs) in itertools.combinations(bounds, 2):
         processes = {(x.header.host, x.header.process) for x in (early, late)}
         start, stop = (
             max(ours.steps.start, theirs.steps.start),

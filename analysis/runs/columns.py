@@ -21,15 +21,15 @@ Mask = NDArray[np.bool_]
 
 
 class Sparse(NamedTuple):
-    """Seconds that only some steps have."""
+    """The times of a phase that only some steps have."""
 
     rows: Indices
     seconds: Column
 
 
 @dataclass(frozen=True)
-class Steps:
-    """Element i of each column belongs to one step. They are in order."""
+class StepColumns:
+    """The steps of one process in order. Element i of each column belongs to one step."""
 
     step: Indices
     start: Column
@@ -63,8 +63,16 @@ class Steps:
             ordinary[rows] = False
         return ordinary
 
+    def flags_by_row(self) -> dict[int, str]:
+        """Return the flags of each flagged step, joined by spaces."""
+        found: dict[int, str] = {}
+        for flag, rows in self.flags.items():
+            for row in rows.tolist():
+                found[row] = f"{found[row]} {flag}" if row in found else flag
+        return found
+
     def phase(self, name: str) -> Column:
-        """Each step's seconds in a standard phase or one of the user's; 0 where it did not run."""
+        """Return each step's seconds in a standard or user phase, or 0 where it did not run."""
         if name in self.phases:
             return self.phases[name]
         if name in names.PHASES and not self.phases:  # this process could not time any
@@ -76,7 +84,7 @@ class Steps:
 
 
 class Label(NamedTuple):
-    """What many spans have in common."""
+    """The fields that all spans of one phase, pause or timer share."""
 
     name: str
     parent: str | None
@@ -86,8 +94,8 @@ class Label(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Spans:
-    """In the order of the file, which is roughly that of their ends."""
+class SpanColumns:
+    """The spans of one process in the order of the file, which is roughly by their ends."""
 
     labels: tuple[Label, ...]
     label: Indices  #: into `labels`
@@ -97,3 +105,8 @@ class Spans:
 
     def __len__(self) -> int:
         return len(self.label)
+
+    def time_by_label(self) -> list[float]:
+        """Return the total seconds of each of `labels`."""
+        totals: list[float] = np.bincount(self.label, self.time, len(self.labels)).tolist()
+        return totals

@@ -54,7 +54,7 @@ def _with_floats(rows: list[Any]) -> list[Row]:
 
 
 def read_plain(lines: bytes, count: int) -> list[Row] | None:
-    """The rows of this many lines, or None if any of them needs a closer look."""
+    """Decode `count` lines at once. Returns None if any needs the slower `parse`."""
     try:
         rows = _DECODER.decode_lines(lines)
     except (ValueError, msgspec.MsgspecError, RecursionError):
@@ -63,7 +63,7 @@ def read_plain(lines: bytes, count: int) -> list[Row] | None:
 
 
 def parse(text: bytes) -> dict[str, Any]:
-    """One line's object, which has a kind."""
+    """Parse one line with `json`, and check that it is an object with a kind."""
     too_deep = Mismatch(f"it nests deeper than the limit of {DEEPEST} levels")
     try:
         line = json.loads(text.decode())
@@ -92,7 +92,7 @@ def convert(line: Mapping[str, Any], row: type[S]) -> S:
 
 
 def read_parsed(line: dict[str, Any]) -> list[Row]:
-    """A list of the line's row, which is empty if this release does not know its kind."""
+    """Convert a parsed line to a list of one row, or of none if its kind is unknown."""
     if (row := _ROWS.get(line["kind"])) is None:
         return []
     if row is ParamCount:

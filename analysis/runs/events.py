@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from steptally import names
-from steptally.analysis.runs.gathering import kind_of
+from steptally.analysis.runs.column_builders import kind_of
 from steptally.rows import Header, Span, Step
 
 #: Ours have a prefix, since the user may have a "step" or a "data" of their own.
@@ -19,8 +19,8 @@ STEP = names.PREFIX + "step"
 Kind = Literal["phase", "pause", "timer", "step"]
 
 
-class Rows(NamedTuple):
-    """One attempt of one rank, in memory."""
+class AttemptRows(NamedTuple):
+    """The rows of one attempt of one rank, held in memory."""
 
     header: Header
     origin: float  #: the Unix time from which its rows count
@@ -51,7 +51,7 @@ class Event:
 
 @dataclass(slots=True)
 class Totals:
-    """All the events of one name."""
+    """The totals over all events of one name."""
 
     count: int = 0
     time: float = 0.0
@@ -64,14 +64,14 @@ class Totals:
 _Bare = tuple[str, str | None, Kind, float, float, float, str | None]
 
 
-def _of_spans(attempt: Rows) -> Iterator[_Bare]:
+def _of_spans(attempt: AttemptRows) -> Iterator[_Bare]:
     origin = attempt.origin
     for span in attempt.spans:
         start, end = origin + span.start, origin + span.end
         yield span.name, span.parent, kind_of(span), start, end, span.time, span.thread
 
 
-def _of_steps(attempt: Rows) -> Iterator[_Bare]:
+def _of_steps(attempt: AttemptRows) -> Iterator[_Bare]:
     origin, thread = attempt.origin, attempt.header.thread
     for step in attempt.steps:
         if step.start is None or step.end is None or step.time is None:
@@ -85,7 +85,7 @@ def _of_steps(attempt: Rows) -> Iterator[_Bare]:
             yield names.PREFIX + phase, STEP, "step", start, end, seconds, thread
 
 
-def events_named(name: str, attempts: Sequence[Rows]) -> list[Event]:
+def events_named(name: str, attempts: Sequence[AttemptRows]) -> list[Event]:
     events = []
     for attempt in attempts:
         header = attempt.header
@@ -97,7 +97,7 @@ def events_named(name: str, attempts: Sequence[Rows]) -> list[Event]:
     return sorted(events, key=lambda event: (event.start, -event.end))
 
 
-def totals_by_name(attempts: Sequence[Rows]) -> dict[str, Totals]:
+def totals_by_name(attempts: Sequence[AttemptRows]) -> dict[str, Totals]:
     by_name: defaultdict[str, Totals] = defaultdict(Totals)
     for attempt in attempts:
         process = attempt.header.host, attempt.header.process

@@ -15,10 +15,10 @@ _RUNS_SHOWN = 3
 
 
 def record_files(run: str | os.PathLike[str]) -> list[Path]:
-    """`run` is one file, a run's folder, or a folder with one run somewhere below it.
+    """List a run's files. `run` is one file, a run's folder, or a folder above one run.
 
-    The folder makes the run, and not the id in the headers: with `out=`, those may differ. Folders
-    that we named after the same id are one run, which resumed under another log folder.
+    A run is defined by its folder and not by the ids in its headers, which may differ with `out=`.
+    Folders that we named after the same id are one run, which resumed under another log folder.
     """
     path = Path(run).expanduser()
     if not path.exists():

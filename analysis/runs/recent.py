@@ -1,11 +1,11 @@
-"""Who was waited for, from the ends of the ranks' files: bounded, for the end of training."""
+"""Finds slow ranks at the end of training, from a bounded tail of each rank's file."""
 
 from __future__ import annotations
 
 import time
 from pathlib import Path
 
-from steptally.analysis.runs.gathering import StepColumns
+from steptally.analysis.runs.column_builders import StepColumnBuilder
 from steptally.analysis.runs.record_file import RecordFile
 from steptally.analysis.runs.waiting import lag
 from steptally.callbacks.findings.ranks import Lag
@@ -18,7 +18,7 @@ _PATIENCE_SECONDS = 0.5
 
 
 def recent_lag(folder: Path, attempt: int, world_size: int) -> Lag | None:
-    """None also where the other ranks' files are not here, as without a shared file system."""
+    """Return the slow ranks, or None if there are none or another rank's file is not here."""
     paths = [folder / file_name(rank, attempt) for rank in range(world_size)]
     if not all(path.exists() for path in paths):
         return None
@@ -29,7 +29,7 @@ def recent_lag(folder: Path, attempt: int, world_size: int) -> Lag | None:
             return None
         while time.monotonic() < deadline and not _has_ended(file):
             time.sleep(0.02)
-        columns = StepColumns()
+        columns = StepColumnBuilder()
         for rows in file.tail(_MOST_BYTES // world_size).row_lists():
             columns.add([row for row in rows if type(row) is Step])
         processes.append((file.header, columns.columns()))

@@ -24,7 +24,7 @@ _looks_plain = operator.methodcaller("startswith", decoding.PLAIN)
 
 
 class RecordFile:
-    """Reads the header at once, and each row only as it is asked for.
+    """A reader of one file. It reads the header at once, and the rows on demand.
 
     Reading goes on from where it stopped, so a file can be followed as it grows. `header` is None
     if the process was killed before it had written one.
@@ -40,7 +40,7 @@ class RecordFile:
         self._read_header()
 
     def tail(self, size: int) -> RecordFile:
-        """A reader of about the last `size` bytes. It passes over lines that it cannot read."""
+        """Return a reader of about the last `size` bytes, which skips unreadable lines."""
         reader = copy.copy(self)
         with self._opened() as file:
             start = max(self._offset, file.seek(0, 2) - size)
@@ -48,11 +48,11 @@ class RecordFile:
         return reader
 
     def rows(self) -> Iterator[Row]:
-        """The rows after the header. A kind that this release does not know is passed over."""
+        """Yield the rows after the header, skipping kinds that this release does not know."""
         return itertools.chain.from_iterable(self.row_lists())
 
     def row_lists(self) -> Iterator[list[Row]]:
-        """The same rows, many at a time."""
+        """Yield the same rows as `rows`, in lists."""
         self.torn_line = None
         for chunk in self._chunks():
             if (rows := self._read_plain(chunk)) is None:
@@ -80,7 +80,7 @@ class RecordFile:
             raise AnalysisError(f"{self.path} cannot be read: {error.strerror or error}.") from None
 
     def _chunks(self, size: int = _CHUNK) -> Iterator[bytes]:
-        """Whole lines, and last whatever follows them."""
+        """Yield blocks of whole lines, and then any unfinished last line."""
         with self._opened() as file:
             file.seek(self._offset)
             rest = b""
@@ -98,7 +98,7 @@ class RecordFile:
             if rest:
                 yield rest
 
-    def _pass(self, text: bytes) -> None:
+    def _advance(self, text: bytes) -> None:
         self._offset += len(text)
         self._line += text.endswith(_BREAKS)
 
@@ -119,7 +119,7 @@ class RecordFile:
                 return []
             if not self._lenient:
                 raise self._corrupt(self._line, str(error)) from None
-        self._pass(text)
+        self._advance(text)
         return rows or []
 
     def _read_header(self) -> None:
@@ -131,9 +131,9 @@ class RecordFile:
                     cut = bare.startswith(b"{") and not bare.endswith(_BREAKS)
                     if not (cut and isinstance(error, decoding.NotJson)):
                         raise self._corrupt(self._line, str(error)) from None
-                self._pass(text)
+                self._advance(text)
                 return
-            self._pass(text)
+            self._advance(text)
 
     def _as_header(self, line: dict[str, Any]) -> Header:
         if line["kind"] != "header" or type(version := line.get("format")) is not int:

@@ -1,4 +1,4 @@
-"""A whole run record, to ask questions of."""
+"""`load`, which reads a whole run record into memory."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import os
 from collections.abc import Mapping, Sequence
 
 from steptally.analysis.runs.attempts import Attempt, open_run
-from steptally.analysis.runs.events import Event, Kind, Rows, events_named, totals_by_name
-from steptally.analysis.runs.gaps import notes_on
-from steptally.analysis.runs.gathering import StepColumns
-from steptally.analysis.runs.outline import Nesting, nesting_of, outline
+from steptally.analysis.runs.column_builders import StepColumnBuilder
+from steptally.analysis.runs.events import AttemptRows, Event, Kind, events_named, totals_by_name
+from steptally.analysis.runs.notes import notes_on
+from steptally.analysis.runs.phase_tree import Nesting, nesting_of, phase_tree_text
 from steptally.analysis.runs.waiting import Straggler, straggler
 from steptally.rows import Span, Step
 from steptally.text import printable
@@ -24,19 +24,19 @@ def load(run: str | os.PathLike[str]) -> Run:
     return Run([_read(attempt) for attempt in attempts], notes_on(attempts, headless))
 
 
-def _read(attempt: Attempt) -> Rows:
+def _read(attempt: Attempt) -> AttemptRows:
     steps: list[Step] = []
     spans: list[Span] = []
-    for batch in attempt.batches():
-        steps += batch.steps
-        spans += batch.spans
-    return Rows(attempt.header, attempt.origin, steps, spans)
+    for chunk in attempt.chunks():
+        steps += chunk.steps
+        spans += chunk.spans
+    return AttemptRows(attempt.header, attempt.origin, steps, spans)
 
 
 class Run:
     """What `load` returns. `print(run)` gives one line for each phase."""
 
-    def __init__(self, attempts: Sequence[Rows], notes: Sequence[str]) -> None:
+    def __init__(self, attempts: Sequence[AttemptRows], notes: Sequence[str]) -> None:
         self._attempts = attempts
         self._totals = totals_by_name(attempts)
         steps: dict[int, list[Step]] = {}
@@ -74,13 +74,13 @@ class Run:
         """The rank that held up the others, or None if no one rank stands out from the noise."""
         processes = []
         for attempt in self._attempts:
-            columns = StepColumns()
+            columns = StepColumnBuilder()
             columns.add(attempt.steps)
             processes.append((attempt.header, columns.columns()))
         return straggler(processes)
 
     def __str__(self) -> str:
-        return outline(self._totals, self.nesting)
+        return phase_tree_text(self._totals, self.nesting)
 
     def __repr__(self) -> str:
         steps = max(map(len, self.steps.values()))

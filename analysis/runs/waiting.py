@@ -1,9 +1,9 @@
-"""Which rank the others waited for.
+"""Finds stragglers: the ranks that the others waited for.
 
 Ranks that exchange gradients leave backward together, so their step times are equal and say
-nothing. What differs is how long each takes from there to the next places where they can meet. A
-rank that waits on the way only draws level with the one it waits for. So a rank that is behind all
-the others at such a place is late by its own doing.
+nothing. What differs is how long each takes from there to each later point at which ranks may
+synchronize. A rank that waits on the way only catches up with the one it waits for. So a rank that
+reaches such a point after all the others is itself the slow one.
 """
 
 from __future__ import annotations
@@ -17,39 +17,39 @@ from typing import NamedTuple
 import numpy as np
 
 from steptally import names
-from steptally.analysis.runs.columns import Column, Indices, Steps
-from steptally.analysis.runs.gaps import missing_ranks
+from steptally.analysis.runs.columns import Column, Indices, StepColumns
+from steptally.analysis.runs.notes import missing_ranks
 from steptally.callbacks.findings.ranks import Lag
 from steptally.rows import Header
 
 _ALONE = (names.OPTIMIZER, names.OTHER, names.DATA, names.TRANSFER)
-#: The phases up to each meeting: a collective in logging or in the framework's loop; DDP's buffer
-#: broadcast or FSDP's first all-gather; the start of backward; and the exchange of gradients.
+#: The phases up to each synchronization: a collective in logging or in the framework's loop; DDP's
+#: buffer broadcast or FSDP's first all-gather; the start of backward; and the gradient exchange.
 _LEGS = ((names.OPTIMIZER,), _ALONE, (*_ALONE, names.FORWARD), names.PHASES)
 
 _FEWEST_STEPS = 5
-#: Of the step time. Below it, a rank's lateness and a difference between pauses count as noise.
+#: Below this share of the step time, a rank's lateness and a difference between pauses are noise.
 _LEAST_SHARE = 0.05
 
-#: Of the ranks, that can be late together, as those of one slow host are.
+#: The share of the ranks that can be late together, as those of one slow host are.
 _LARGEST_GROUP = 0.25
 
-Processes = Sequence[tuple[Header, Steps]]
+Processes = Sequence[tuple[Header, StepColumns]]
 
 
 @dataclass(frozen=True)
 class Straggler:
     rank: int
-    #: Per step, by which it was behind the next slowest rank: what its catching up would save.
+    #: How far it was behind the next slowest rank in each step, and so what a fix would save.
     seconds: float
-    #: Where it lost the most.
+    #: The phase in which it lost the most.
     phase: str
     #: How many steps were compared.
     steps: int
 
 
-class _Together(NamedTuple):
-    """Steps that the same ranks took. Each matrix has a row for each rank."""
+class _SharedSteps(NamedTuple):
+    """The steps that a set of ranks all took. Each matrix has a row for each rank."""
 
     ranks: tuple[int, ...]
     step_time: Column
@@ -74,27 +74,28 @@ def lag(processes: Processes, groups: bool = True) -> Lag | None:
     return latest if latest and latest.seconds > _LEAST_SHARE * latest.step_time else None
 
 
-def _comparable(processes: Processes) -> _Together | None:
-    """The ordinary steps that all ranks began level, of the set of ranks that took the most."""
-    attempts: dict[int, dict[int, Steps]] = {}
+def _comparable(processes: Processes) -> _SharedSteps | None:
+    """Return the comparable steps of the set of ranks that took the most steps together."""
+    attempts: dict[int, dict[int, StepColumns]] = {}
     for header, steps in processes:
         if steps.phases:
             attempts.setdefault(header.attempt, {})[header.rank] = steps
-    by_team: dict[tuple[int, ...], list[_Together]] = {}
+    by_ranks: dict[tuple[int, ...], list[_SharedSteps]] = {}
     for ranks in attempts.values():
         if len(ranks) > 1:
             together = _level_steps(dict(sorted(ranks.items())))
-            by_team.setdefault(together.ranks, []).append(together)
-    if not by_team:
+            by_ranks.setdefault(together.ranks, []).append(together)
+    if not by_ranks:
         return None
-    parts = max(by_team.values(), key=lambda parts: sum(len(part.step_time) for part in parts))
+    parts = max(by_ranks.values(), key=lambda parts: sum(len(part.step_time) for part in parts))
     if len(parts) == 1:
         return parts[0]
     own = {phase: np.hstack([part.own[phase] for part in parts]) for phase in names.PHASES}
-    return _Together(parts[0].ranks, np.concatenate([part.step_time for part in parts]), own)
+    return _SharedSteps(parts[0].ranks, np.concatenate([part.step_time for part in parts]), own)
 
 
-def _level_steps(ranks: Mapping[int, Steps]) -> _Together:
+def _level_steps(ranks: Mapping[int, StepColumns]) -> _SharedSteps:
+    """Select the ordinary steps that all ranks began at the same time."""
     common = functools.reduce(np.intersect1d, [steps.step for steps in ranks.values()])
     taken = [(s, np.intersect1d(s.step, common, return_indices=True)[1]) for s in ranks.values()]
     time = np.array([s.time[rows] for s, rows in taken])
@@ -108,17 +109,17 @@ def _level_steps(ranks: Mapping[int, Steps]) -> _Together:
         phase: np.array([_own_time(steps, phase, rows[usable]) for steps, rows in taken])
         for phase in names.PHASES
     }
-    return _Together(tuple(ranks), time[:, usable].mean(axis=0), own)
+    return _SharedSteps(tuple(ranks), time[:, usable].mean(axis=0), own)
 
 
-def _own_time(steps: Steps, phase: str, rows: Indices) -> Column:
+def _own_time(steps: StepColumns, phase: str, rows: Indices) -> Column:
     spent = steps.phases[phase][rows] if phase in steps.phases else np.zeros(len(rows))
     waited = {names.BACKWARD: steps.wait, names.OTHER: steps.barrier}.get(phase)
     return spent if waited is None else spent - np.nan_to_num(waited[rows])
 
 
-def _last_to_arrive(steps: _Together, leg: Sequence[str], most: int) -> Lag | None:
-    """The ranks beyond the widest gap, if that is clear of the noise."""
+def _last_to_arrive(steps: _SharedSteps, leg: Sequence[str], most: int) -> Lag | None:
+    """Return the ranks that are clearly slowest over the phases of `leg`, up to `most`."""
     times = functools.reduce(np.add, [steps.own[phase] for phase in leg])
     means = times.mean(axis=1)
     order = np.argsort(-means, kind="stable")

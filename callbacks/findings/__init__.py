@@ -1,1 +1,1 @@
-"""What is wrong with a run. The same rules judge it live and from its record."""
+"""Findings: problems in a run, with advice. The same rules run live and on a record."""

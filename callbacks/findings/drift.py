@@ -1,4 +1,4 @@
-"""The finding of a run that gets worse as it goes: slower steps, or more and more memory."""
+"""The `slowdown` finding: steps that get slower, or memory that keeps growing."""
 
 from __future__ import annotations
 
@@ -29,10 +29,13 @@ _LEAST_GROWTH, _LEAST_GROWTH_SHARE = 48 * 2**20, 0.03
 _MORE_WORK = 1.25
 
 
-def slowdown(symptoms: Evidence) -> Iterator[Finding]:
-    """At most one for time and one for each memory, from the latest attempt that shows it."""
-    latest_first = symptoms.trends[::-1]
-    even = [trend for trend in latest_first if not _work_grew(trend.pace.points)]
+def slowdown(evidence: Evidence) -> Iterator[Finding]:
+    """Yield at most one finding each for step time, memory and host memory.
+
+    Each comes from the latest attempt that shows it.
+    """
+    latest_first = evidence.trends[::-1]
+    even = [trend for trend in latest_first if not _work_grew(trend.step_time.points)]
     for candidates in (
         map(_slower_steps, latest_first),
         (_growth(trend.memory.points, "memory") for trend in even),
@@ -46,7 +49,7 @@ def _parts(points: Sequence[Point], count: int = 4) -> list[Sequence[Point]]:
 
 
 def _flat_stretches(levels: Sequence[float]) -> int:
-    """From one level to the next, with under a third of an even share of the whole rise."""
+    """Count the rises between neighbouring levels that are under a third of the mean rise."""
     least = (levels[-1] - levels[0]) / (len(levels) - 1) / 3
     return sum(b - a < least for a, b in itertools.pairwise(levels))
 
@@ -63,7 +66,7 @@ def _typical(points: Sequence[Point], place: int = VALUE) -> float:
 
 
 def _slower_steps(trend: Trend) -> Finding | None:
-    points = trend.pace.points
+    points = trend.step_time.points
     if len(points) < _FEWEST_STEPS:
         return None
     quarters = _parts(points)
@@ -88,7 +91,7 @@ def _slower_steps(trend: Trend) -> Finding | None:
     )
     if not (steep or (rise >= _MILD_RISE and lost >= _MILD_SECONDS)):
         return None
-    evidence = (
+    observed = (
         f"The median step took {seconds(before)} up to step {first[-1][STEP]:,.0f}, and "
         f"{seconds(after)} from step {last[0][STEP]:,.0f} on."
     )
@@ -98,12 +101,12 @@ def _slower_steps(trend: Trend) -> Finding | None:
         for name, place in zip(names.PHASES, PHASES, strict=True)
     }
     if grown[phase := max(grown, key=grown.__getitem__)] > 0:
-        evidence += f" The phase that grew most is {phase}, by {seconds(grown[phase])}."
+        observed += f" The phase that grew most is {phase}, by {seconds(grown[phase])}."
         figures["phase"] = phase
     return Finding(
         _KIND,
         f"Steps have become {rise:.0%} slower",
-        evidence,
+        observed,
         lost,
         "lost against the pace of the first quarter",
         "Look for work that grows with the run, such as a list or a graph that each step adds to. "

@@ -1,4 +1,4 @@
-"""What the findings need to know of one rank, in memory that does not grow with the steps."""
+"""The totals of one rank from which the rules make findings."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ def _kind_of_pause(name: str) -> str | None:
 
 @dataclass
 class Pauses:
+    """The totals of one kind of pause: checkpoints or validations."""
+
     count: int = 0
     time: float = 0.0
     longest: float = 0.0
@@ -49,6 +51,8 @@ class Loading:
 
 @dataclass
 class Recompiling:
+    """The steps that compiled a function again, with a few of the causes."""
+
     steps: int = 0
     time: float = 0.0
     last_step: int | None = None
@@ -67,7 +71,7 @@ class Divergence:
 
 
 class Evidence:
-    """It is fed like a measurement."""
+    """Collects from the rows of one rank what the findings need, in bounded memory."""
 
     def __init__(self) -> None:
         self.steps = 0

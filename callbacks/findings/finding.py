@@ -1,4 +1,4 @@
-"""One thing that is wrong with a run."""
+"""The value that a rule returns."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Finding:
-    """The texts are whole sentences, and may hold the user's own names."""
+    """One problem in a run, with its evidence, its cost and advice.
+
+    The texts are whole sentences, and may hold the user's own names.
+    """
 
     kind: str
     title: str

@@ -1,4 +1,4 @@
-"""Findings of steps that ran, and did not train what they were meant to."""
+"""Findings about learning: a loss that is not finite, and weights that do not train."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ _NAMES_SHOWN = 4
 _NAMES_KEPT = 64
 
 
-def nan_loss(symptoms: Evidence) -> Iterator[Finding]:
-    if (seen := symptoms.divergence) is None:
+def nan_loss(evidence: Evidence) -> Iterator[Finding]:
+    if (seen := evidence.divergence) is None:
         return
     outcome = "It was finite again afterwards" if seen.recovered else "It has not recovered"
     advice = (
@@ -27,7 +27,7 @@ def nan_loss(symptoms: Evidence) -> Iterator[Finding]:
     yield Finding(
         "nan_loss",
         f"The loss became {seen.first_loss} at step {seen.first_step:,}",
-        f"It is not finite in {seen.steps:,} of {several(symptoms.steps, 'step')}. {outcome}.",
+        f"It is not finite in {seen.steps:,} of {several(evidence.steps, 'step')}. {outcome}.",
         seen.time or None,
         "the steps with such a loss",
         advice,
@@ -35,8 +35,8 @@ def nan_loss(symptoms: Evidence) -> Iterator[Finding]:
     )
 
 
-def unoptimized_weights(symptoms: Evidence) -> Iterator[Finding]:
-    if symptoms.count is None or not (paths := symptoms.count.unoptimized):
+def unoptimized_weights(evidence: Evidence) -> Iterator[Finding]:
+    if evidence.count is None or not (paths := evidence.count.unoptimized):
         return
     yield Finding(
         "unoptimized_weights",
@@ -49,19 +49,19 @@ def unoptimized_weights(symptoms: Evidence) -> Iterator[Finding]:
     )
 
 
-def stalled_weights(symptoms: Evidence) -> Iterator[Finding]:
-    for stall in symptoms.stalls.values():
+def stalled_weights(evidence: Evidence) -> Iterator[Finding]:
+    for stall in evidence.stalls.values():
         if not stall.weights:
             continue
-        trainable = max(symptoms.count.trainable if symptoms.count else 0, stall.weights)
+        trainable = max(evidence.count.trainable if evidence.count else 0, stall.weights)
         share = stall.weights / trainable
-        title, evidence, advice = _texts(stall)
+        title, observed, advice = _texts(stall)
         percent = f"{share:.1%}" if share >= 0.001 else "under 0.1%"
         yield Finding(
             "stalled_weights",
             title.format(f"{stall.weights:,} trainable weights ({percent})"),
-            evidence,
-            share * symptoms.step_time or None,
+            observed,
+            share * evidence.step_time or None,
             "their share of the steps, by the count of weights",
             advice,
             figures={k: v for k, v in stall._asdict().items() if v is not None},

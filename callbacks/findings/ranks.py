@@ -1,4 +1,4 @@
-"""The findings of a whole job, from those of each rank and the lag between them."""
+"""Merges the findings of all ranks, and adds the `straggler` finding."""
 
 from __future__ import annotations
 
@@ -7,20 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from steptally import names
-from steptally.callbacks.findings import drift, learning, waste
+from steptally.callbacks.findings import waste
 from steptally.callbacks.findings.evidence import Evidence
 from steptally.callbacks.findings.finding import Finding
+from steptally.callbacks.findings.rules import RULES
 from steptally.text import rank_list, seconds, several
-
-_RULES = (
-    learning.nan_loss,
-    waste.input_bound,
-    waste.recompilation,
-    waste.heavy_pauses,
-    learning.stalled_weights,
-    learning.unoptimized_weights,
-    drift.slowdown,
-)
 
 #: Rank 0 logs and draws the progress bar, which can put it behind by less than this.
 _LAG_SHARE, _LAG_SECONDS = 0.1, 0.002
@@ -36,7 +27,7 @@ _DEVICE_ADVICE = (
 
 @dataclass(frozen=True)
 class Lag:
-    """Ranks for which the others waited."""
+    """The slow ranks that the others waited for, and by how much they were late."""
 
     ranks: tuple[int, ...]  #: the slowest first
     seconds: float  #: per step, behind the slowest of the other ranks
@@ -46,10 +37,10 @@ class Lag:
 
 
 def findings(ranks: Mapping[int, Evidence], lag: Lag | None = None) -> list[Finding]:
-    """The costliest first. `ranks` are those that trained."""
+    """Run every rule on the ranks that trained, and return the findings, costliest first."""
     alike: dict[tuple[str, object], dict[int, Finding]] = {}
-    for rank, symptoms in ranks.items():
-        for finding in (finding for rule in _RULES for finding in rule(symptoms)):
+    for rank, evidence in ranks.items():
+        for finding in (finding for rule in RULES for finding in rule(evidence)):
             variety = finding.figures.get("of") or finding.figures.get("cause")
             alike.setdefault((finding.kind, variety), {})[rank] = finding
     found = [] if lag is None else list(_straggler(lag))
@@ -62,7 +53,7 @@ def findings(ranks: Mapping[int, Evidence], lag: Lag | None = None) -> list[Find
 
 
 def _as_one(by_rank: Mapping[int, Finding], everyone: int) -> Finding:
-    """Ranks run side by side, so their times do not add up."""
+    """Merge one finding of several ranks. They run in parallel, so the times are not summed."""
     if len(by_rank) == everyone:
         return next(iter(by_rank.values()))
     rank, worst = max(by_rank.items(), key=lambda item: item[1].seconds or 0.0)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Sequence
 
 from steptally.callbacks.findings.finding import Finding
-from steptally.text import duration, printable
+from steptally.text import duration, printable, wrapped
 
 
 def at_stake(finding: Finding) -> str:
@@ -20,12 +19,5 @@ def findings_text(findings: Sequence[Finding]) -> str:
     for number, finding in enumerate(findings, 1):
         lines.append(printable(f"  {number}. {finding.title} ({finding.kind})"))
         for text in (finding.evidence, f"At stake: {at_stake(finding)}.", finding.advice):
-            lines += textwrap.wrap(
-                printable(text),
-                79,
-                initial_indent=" " * 5,
-                subsequent_indent=" " * 5,
-                break_long_words=False,
-                break_on_hyphens=False,
-            )
+            lines += wrapped(text, " " * 5)
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""A bounded sample of one attempt's steps, from which a drift can be read."""
+"""A bounded sample of one attempt's steps, in which `slowdown` looks for a drift."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ STEP, VALUE, WORK, PHASES = 0, 1, range(2, 5), range(5, 5 + len(names.PHASES))
 Point = Sequence[float]
 
 
-class Sample:
-    """Which steps are kept depends on their numbers alone, so a replay keeps the same."""
+class StepSample:
+    """A bounded sample of steps, chosen by step number alone so that a replay keeps the same."""
 
     def __init__(self, read: Callable[[Step], list[float]]) -> None:
         self.points: list[Point] = []
@@ -38,7 +38,7 @@ class Sample:
         self.points += [array("d", [step.step, *self._read(step)]) for step in kept]
 
 
-def _pace(step: Step) -> list[float]:
+def _step_time(step: Step) -> list[float]:
     phases = step.phases or {}
     work = sum((step.flops or {}).values()), step.tokens or 0, step.samples or 0
     return [step.time or 0.0, *work, *map(phases.get, names.PHASES, repeat(0.0))]
@@ -53,14 +53,16 @@ def _host_memory(step: Step) -> list[float]:
 
 
 class Trend:
+    """The step time and the memory of one attempt, sampled over its steps."""
+
     def __init__(self) -> None:
         self.steps = 0  #: the ordinary ones
-        self.pace = Sample(_pace)
-        self.memory = Sample(_memory)
-        self.host_memory = Sample(_host_memory)
+        self.step_time = StepSample(_step_time)
+        self.memory = StepSample(_memory)
+        self.host_memory = StepSample(_host_memory)
 
     def add(self, steps: Sequence[Step], ordinary: Sequence[Step]) -> None:
         self.steps += len(ordinary)
-        self.pace.add(ordinary)
+        self.step_time.add(ordinary)
         self.memory.add([step for step in steps if step.memory is not None])
         self.host_memory.add([step for step in steps if step.host_memory is not None])

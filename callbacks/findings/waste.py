@@ -41,8 +41,8 @@ _PAUSE_TEXTS = {
 }
 
 
-def input_bound(symptoms: Evidence) -> Iterator[Finding]:
-    seen = symptoms.loading
+def input_bound(evidence: Evidence) -> Iterator[Finding]:
+    seen = evidence.loading
     # Less the longest wait, so that one hiccup is not enough.
     waited, whole = seen.time - seen.longest, seen.step_time - seen.longest
     if seen.steps < _FEWEST_STEPS or not (seen.step_time and seen.squares):
@@ -50,7 +50,7 @@ def input_bound(symptoms: Evidence) -> Iterator[Finding]:
     if waited < _DATA_SHARE * whole or waited < _DATA_SECONDS * seen.batches:
         return
     share, per_step = seen.time / seen.step_time, seen.time / seen.steps
-    evidence = (
+    observed = (
         f"The device waited {seconds(per_step)} for data in a mean step of "
         f"{seconds(seen.step_time / seen.steps)}, over {several(seen.steps, 'step')}."
     )
@@ -59,12 +59,12 @@ def input_bound(symptoms: Evidence) -> Iterator[Finding]:
         "data once, ahead of training."
     )
     if seen.time**2 / seen.squares < _STALLING_STEPS * seen.steps:
-        evidence += f" Most of that came in a few stalls, of up to {seconds(seen.longest)}."
+        observed += f" Most of that came in a few stalls, of up to {seconds(seen.longest)}."
         advice += " If the stalls begin each epoch, keep the workers (persistent_workers=True)."
     yield Finding(
         INPUT_BOUND,
         f"Waiting for the data loader takes {share:.0%} of the step time",
-        evidence,
+        observed,
         seen.time,
         "spent waiting for data",
         advice,
@@ -72,15 +72,15 @@ def input_bound(symptoms: Evidence) -> Iterator[Finding]:
     )
 
 
-def recompilation(symptoms: Evidence) -> Iterator[Finding]:
-    seen, whole = symptoms.recompiling, symptoms.step_time
+def recompilation(evidence: Evidence) -> Iterator[Finding]:
+    seen, whole = evidence.recompiling, evidence.step_time
     often = seen.steps >= _RECOMPILED_STEPS and seen.time >= _RECOMPILE_SHARE * whole
     if not often and seen.time < max(_LONG_RECOMPILE_SECONDS, _LONG_RECOMPILE_SHARE * whole):
         return
     causes = [f"Step {x.step:,}, {x.function}: {str(x.cause).rstrip('.')}." for x in seen.examples]
     yield Finding(
         "recompilation",
-        f"{seen.steps:,} of {several(symptoms.steps, 'step')} recompiled",
+        f"{seen.steps:,} of {several(evidence.steps, 'step')} recompiled",
         " ".join([*causes, f"The last was step {seen.last_step:,}."]),
         seen.time,
         "spent compiling again",
@@ -100,10 +100,10 @@ def _is_heavy(seen: Pauses, whole: float, limit: float) -> bool:
     return usual >= max(_PAUSE_SECONDS, limit * (whole - seen.time + usual))
 
 
-def heavy_pauses(symptoms: Evidence) -> Iterator[Finding]:
-    whole = symptoms.step_time + sum(pauses.time for pauses in symptoms.pauses.values())
-    for kind, seen in symptoms.pauses.items():
-        if not (symptoms.step_time and seen.count and _is_heavy(seen, whole, _PAUSE_SHARES[kind])):
+def heavy_pauses(evidence: Evidence) -> Iterator[Finding]:
+    whole = evidence.step_time + sum(pauses.time for pauses in evidence.pauses.values())
+    for kind, seen in evidence.pauses.items():
+        if not (evidence.step_time and seen.count and _is_heavy(seen, whole, _PAUSE_SHARES[kind])):
             continue
         share = seen.time / whole
         title, advice = _PAUSE_TEXTS[kind]
@@ -111,7 +111,7 @@ def heavy_pauses(symptoms: Evidence) -> Iterator[Finding]:
             f"{kind}_heavy",
             title.format(share),
             f"{several(seen.count, kind)} took {seconds(seen.time / seen.count)} on average, "
-            f"against {seconds(symptoms.step_time)} for all steps after warm-up.",
+            f"against {seconds(evidence.step_time)} for all steps after warm-up.",
             seen.time,
             f"spent in {kind}s",
             advice,

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from steptally.peak_table import PARTS
+from steptally.peak_table import CHIPS
 from steptally.peaks import Peak, listed_peak
 from support import ROOT
 
@@ -143,21 +143,21 @@ def test_another_name_for_the_same_part_gives_the_same_figures(spelling, device)
 
 
 def test_no_row_is_shadowed_by_another_or_holds_a_misspelt_dtype():
-    for part in PARTS:
-        for name in part.names:
-            assert figures(name) == part.tflops, name
+    for chip in CHIPS:
+        for name in chip.names:
+            assert figures(name) == chip.tflops, name
 
 
 def test_no_row_mixes_sparse_and_dense_figures():
     ratios = {"tf32": 0.5, "fp16": 1, "fp8": 2}
-    for part in PARTS:
-        if "fp16" in part.tflops:
-            for dtype in ratios.keys() & part.tflops.keys():
-                half = part.tflops.get("bf16", part.tflops["fp16"])
-                assert part.tflops[dtype] / half == pytest.approx(ratios[dtype], rel=0.02), part
+    for chip in CHIPS:
+        if "fp16" in chip.tflops:
+            for dtype in ratios.keys() & chip.tflops.keys():
+                half = chip.tflops.get("bf16", chip.tflops["fp16"])
+                assert chip.tflops[dtype] / half == pytest.approx(ratios[dtype], rel=0.02), chip
 
 
 def test_the_docs_say_where_each_source_is():
     section = (ROOT / "docs" / "peaks.md").read_text("utf-8").split("## Sources")[1]
     described = set(re.findall(r"^\| (.+?) \|", section, re.MULTILINE))
-    assert {source for part in PARTS for source in part.source.split(", ")} <= described
+    assert {source for chip in CHIPS for source in chip.source.split(", ")} <= described

@@ -21,13 +21,13 @@ from steptally.flops import FlopSum
 
 _OPTAX = os.path.dirname(optax.__file__) + os.sep
 _OPTAX_LOSSES = os.path.join(_OPTAX, "losses")
-#: Their work is outside the trace.
+#: Primitives whose work is outside the trace, and so cannot be counted.
 _FOREIGN = ("ffi_call", "pure_callback", "rnn_fwd", "rnn_bwd", "scaled_matmul_wrapper")
 
 
 @dataclass
 class _Value:
-    """What is known of an array. A trace has no module names, so weights stand for their module."""
+    """What the counter knows of an array. A trace has no module names, so weights supply them."""
 
     weight_of: str | None = None  #: if it is made of one module's weights, and constants
     from_data: bool = False
@@ -37,7 +37,11 @@ class _Value:
 
 
 class FlopCounter:
-    """`modules` has, for each of the program's constants and arguments, whose weight it is."""
+    """Counts the FLOPs of a jaxpr into `sum`.
+
+    `modules` has an item for each of its constants and arguments: the top-level module whose weight
+    that is, or None.
+    """
 
     def __init__(self, program: Any, modules: Sequence[str | None], device: Any) -> None:
         self._device = device
@@ -70,7 +74,7 @@ class FlopCounter:
         return total, [read(variable) for variable in jaxpr.outvars]
 
     def _add(self, total: FlopSum, equation: Any, operands: list[_Value]) -> list[_Value]:
-        """Count one equation. Returns its results, where more is known of them than usual."""
+        """Count one equation. Returns its outputs if it holds a jaxpr, and else an empty list."""
         name = equation.primitive.name
         if (amount := flops_of(equation, len(operands) > 1 and operands[1].flipped)) is not None:
             if not _is_the_optimizers(equation):
@@ -96,7 +100,7 @@ class FlopCounter:
         return []
 
     def _branch(self, index: Any, programs: list[Any], operands: list[_Value]) -> FlopSum:
-        """Which one runs is decided on the device, so it is taken to be the largest."""
+        """Count the largest branch of a `cond`, since only the device knows which one runs."""
         if isinstance(index, Literal):
             programs = [programs[int(index.val)]]
         branches = [self._walk(program, operands)[0] for program in programs]
@@ -128,7 +132,7 @@ def _derived(equation: Any, operands: list[_Value]) -> _Value:
 
 
 def _is_the_optimizers(equation: Any) -> bool:
-    """Muon's products, say, are no part of the model's."""
+    """Return whether optax issued this equation. Muon's products are not model FLOPs."""
     file = private.written_in(equation)
     return file.startswith(_OPTAX) and not file.startswith(_OPTAX_LOSSES)
 

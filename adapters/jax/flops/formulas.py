@@ -14,7 +14,11 @@ _ATTENTION_PASSES = {
 
 
 def flops_of(equation: Any, flipped_kernel: bool) -> int | None:
-    """None for any other primitive. `flipped_kernel`: the second operand came from a reversal."""
+    """Return the FLOPs of one equation, or None if its primitive has no formula.
+
+    `flipped_kernel` says that the second operand is the output of `rev`, as in the gradient of a
+    convolution's input.
+    """
     name, params = equation.primitive.name, equation.params
     if name in ("dot_general", "ragged_dot_general"):
         left, right, result = _shapes(equation)
@@ -40,7 +44,7 @@ def _shapes(equation: Any) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int,
 
 
 def _ragged(left: tuple[int, ...], right: tuple[int, ...], numbers: Any) -> int:
-    """Each row belongs to one group."""
+    """Count a ragged dot, in which each row is multiplied by the matrix of one group."""
     (_, summed), (_, batched) = numbers.dot_dimension_numbers
     shared = {*summed, *batched, *numbers.rhs_group_dimensions}
     return 2 * math.prod(left) * math.prod(n for axis, n in enumerate(right) if axis not in shared)
@@ -53,9 +57,10 @@ def _convolution(
     params: Any,
     flipped: bool,
 ) -> int:
-    """JAX writes gradients and transposed convolutions as plain ones over inserted zeros.
+    """Count a convolution, without the zeros that dilation inserts.
 
-    Those zeros are no work, so that each gradient costs what its forward pass does.
+    JAX writes gradients and transposed convolutions as plain ones over such zeros. Leaving them out
+    makes each gradient cost what its forward pass does.
     """
     image_axes, kernel_axes, result_axes = params["dimension_numbers"]
     count = 2 * result[result_axes[0]] * result[result_axes[1]] * kernel[kernel_axes[1]]

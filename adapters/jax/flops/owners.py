@@ -14,7 +14,7 @@ from steptally.adapters.jax.models import Matrix, Model, dotted
 
 
 class Owners:
-    """A weight is known as the very array that the Tally was given, or by its path in the call."""
+    """Finds the module of a weight, by the array's identity or by its path in the arguments."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -27,7 +27,7 @@ class Owners:
         self._by_place: dict[tuple[int, int, tuple[int, ...]], str] = {}
 
     def look_at(self, arguments: Mapping[int | str, Any]) -> None:
-        """Call before the wrapped function, since NNX changes its arguments in place."""
+        """Index a call's arguments. Call it first, since NNX changes its arguments in place."""
         alive = [(matrix.array(), matrix.module) for matrix in self._model.matrices]
         self._by_identity = {id(array): module for array, module in alive if array is not None}
         leaves, _ = jax.tree_util.tree_flatten_with_path({str(k): v for k, v in arguments.items()})

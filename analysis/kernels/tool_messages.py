@@ -21,13 +21,13 @@ _KNOWN = {
 
 
 def tool_errors(messages: list[str]) -> list[str]:
-    """ncu's errors, without those that only pass on the program's exit code."""
+    """Return ncu's errors, without those that only repeat the program's exit code."""
     errors = (message.partition("==ERROR==")[2].strip() for message in messages)
     return [error for error in errors if error and "returned an error code" not in error]
 
 
 def explain(messages: list[str]) -> str | None:
-    """Why a file with these messages has no table."""
+    """Return why a file with these messages has no table, if they say."""
     text = "\n".join(messages)
     for sign, meaning in _KNOWN.items():
         if sign in text:

@@ -8,8 +8,8 @@ import shutil
 from pathlib import Path
 
 from steptally.analysis.errors import AnalysisError
-from steptally.analysis.exports.cells import file_name
-from steptally.analysis.exports.tables import header_of, rows_by_file
+from steptally.analysis.exports.csv_cells import file_name
+from steptally.analysis.exports.csv_rows import header_of, rows_by_file
 from steptally.analysis.exports.targets import draft_name, explained
 from steptally.analysis.reports.digest import Digest
 
@@ -17,7 +17,7 @@ _NAME_AND_KIND = re.compile(r'((?:"[^"]*")*),(step|standard|phase|pause|timer|ga
 
 
 def write_csv(digest: Digest, folder: str | os.PathLike[str]) -> list[Path]:
-    """Nothing in the folder changes until every new file is whole. Returns the files."""
+    """Write the files and return them. The folder changes only once all of them are whole."""
     path = Path(folder).expanduser()
     with explained(folder):
         if path.exists() and not path.is_dir():
@@ -54,7 +54,7 @@ def _draft(digest: Digest, drafts: Path, folder: Path, earlier: set[str]) -> lis
 
 
 def _is_ours(path: Path) -> bool:
-    """It has our header, and the name that its first row calls for. So a renamed copy is not."""
+    """Recognize an exported file by its header and its name. A renamed copy is the user's."""
     if path.suffix != ".csv" or path.is_symlink() or not path.is_file():
         return False
     try:

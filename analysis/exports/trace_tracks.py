@@ -11,14 +11,14 @@ _DEEPEST = 200
 
 
 class Tracks:
-    """Give it intervals by their start, and of two with the same start the longer first."""
+    """Assigns intervals to tracks. Pass them by start, and the longer first on a tie."""
 
     def __init__(self) -> None:
         self._open_ends: list[list[int]] = [[] for _ in range(_NESTING_TRACKS)]
         self._spare: list[tuple[int, int]] = []  #: a heap of each one's end and number
 
     def place(self, start: int, end: int) -> int:
-        """The number of a track on which this lies inside or after all that came before."""
+        """Return a track on which this interval nests in or follows all earlier ones."""
         for number, ends in enumerate(self._open_ends):
             while ends and ends[-1] <= start:
                 ends.pop()

@@ -1,4 +1,4 @@
-"""Gathers rows into columns as they stream by."""
+"""Builds the arrays of `columns` from a stream of rows."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from steptally import names
-from steptally.analysis.runs.columns import Column, Indices, Label, Spans, Sparse, Steps
+from steptally.analysis.runs.columns import Column, Indices, Label, SpanColumns, Sparse, StepColumns
 from steptally.gauges import gauge_readings
 from steptally.rows import GaugeInfo, Span, Step
 
@@ -53,7 +53,7 @@ def _indices(values: array[int]) -> Indices:
     return np.array(values, dtype=np.int64)
 
 
-class StepColumns:
+class StepColumnBuilder:
     def __init__(self) -> None:
         self._step = array("q")
         self._scalars = {name: _Growing(math.nan) for name in (*_SCALARS, "flops")}
@@ -88,12 +88,12 @@ class StepColumns:
                     rows.append(row)
                     amounts.append(seconds)
 
-    def columns(self) -> Steps:
+    def columns(self) -> StepColumns:
         size = len(self._step)
         phases = {name: column.column(size) for name, column in self._phases.items() if column}
         for column in phases.values():
             column[_indices(self._phaseless)] = math.nan
-        return Steps(
+        return StepColumns(
             step=_indices(self._step),
             **{name: column.column(size) for name, column in self._scalars.items()},
             gauges={name: column.column(size) for name, column in self._gauges.items() if column},
@@ -110,7 +110,7 @@ def kind_of(span: Span) -> Literal["phase", "pause", "timer"]:
     return "timer" if span.timer else "pause" if span.pause else "phase"
 
 
-class SpanColumns:
+class SpanColumnBuilder:
     def __init__(self) -> None:
         self._labels: dict[Label, int] = {}
         self._places: dict[tuple[Any, ...], int] = {}  #: the same, by a key that is quick to make
@@ -130,6 +130,6 @@ class SpanColumns:
         self._end.fromlist([span.end for span in spans])
         self._time.fromlist([span.time for span in spans])
 
-    def columns(self) -> Spans:
+    def columns(self) -> SpanColumns:
         times = map(np.array, (self._start, self._end, self._time))
-        return Spans(tuple(self._labels), _indices(self._label), *times)
+        return SpanColumns(tuple(self._labels), _indices(self._label), *times)

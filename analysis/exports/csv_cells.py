@@ -1,4 +1,4 @@
-"""The user's names as CSV cells and as file names, neither of which may act on anything."""
+"""Escapes the user's names for CSV cells and file names, so that none acts as a formula or path."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _PLAIN = re.compile(r"[a-z0-9_][a-z0-9_-]{0,59}")
 
 
 def cell(text: str | None) -> str:
-    """Always quoted, since some spreadsheets also split at semicolons."""
+    """Quote a cell. Every one is quoted, since some spreadsheets also split at semicolons."""
     if not text:
         return ""
     text = text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
@@ -19,7 +19,7 @@ def cell(text: str | None) -> str:
 
 
 def file_name(kind: str, name_cell: str) -> str:
-    """It follows from a file's first row alone, which is how we know a file for our own.
+    """Name a file after its first row, which is also how a later export recognizes it.
 
     Lower-case ASCII is distinct on every file system, and the prefix rules out `CON` and `..`.
     """

@@ -19,9 +19,9 @@ class Thinned(NamedTuple):
 
 
 def rows_of(start: Column, end: Column, most: int) -> list[Indices]:
-    """Rows of events that do not overlap, each below those that hold it, and by their start.
+    """Lay events out in rows without overlap, each below the events that contain it.
 
-    What does not fit in `most` rows is in none.
+    Events that do not fit in `most` rows are left out.
     """
     # Backwards, since of two with the same times the outer one comes later in the file.
     left = len(start) - 1 - np.lexsort((-end[::-1], start[::-1]))
@@ -38,7 +38,7 @@ def rows_of(start: Column, end: Column, most: int) -> list[Indices]:
 
 
 def allowance(sizes: list[int], total: int) -> int:
-    """The most that any row may keep, so that all fit in `total` and short rows stay whole."""
+    """Return the most events that a row may keep, so that all rows fit in `total`."""
     for done, size in enumerate(sorted(sizes)):
         if size > (even := total // (len(sizes) - done)):
             return even
@@ -47,7 +47,7 @@ def allowance(sizes: list[int], total: int) -> int:
 
 
 def thinned(start: Column, end: Column, time: Column, most: int) -> Thinned:
-    """At most `most` shapes. A stretch is a span of time, so no block covers a long gap."""
+    """Reduce a row to at most `most` shapes, merging by time so that no block spans a long gap."""
     if len(start) <= most:
         every = np.arange(len(start))
         return Thinned(every, every, every)

@@ -1,4 +1,4 @@
-"""Drops the steps that a later attempt took again, and the phases that counted in them alone."""
+"""Drops the steps that a later attempt repeated, and the user's phases inside them."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from steptally import names
 from steptally.rows import Row, Span, Step
 
 
-class Repeats:
-    """Of one attempt."""
+class RepeatedSteps:
+    """Filters the rows of one attempt, and counts the steps that it drops."""
 
     def __init__(self) -> None:
         #: The steps that each later attempt took again, by its number.
@@ -34,7 +34,7 @@ class Repeats:
         yield from (span for span in ended if not self._was_dropped(span))
 
     def leftovers(self) -> list[Span]:
-        """The phases after the last step."""
+        """Return the phases that ended after the last step."""
         waiting, self._waiting = self._waiting, []
         return waiting
 

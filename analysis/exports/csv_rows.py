@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from steptally.analysis.exports.cells import cell, file_name
-from steptally.analysis.exports.flags import flags_by_row
+from steptally.analysis.exports.csv_cells import cell, file_name
 from steptally.analysis.exports.numbers import chunks, spelled
 from steptally.analysis.reports.digest import Digest, Process
-from steptally.analysis.runs.columns import Column, Indices, Label, Steps
+from steptally.analysis.runs.columns import Column, Indices, Label, StepColumns
 from steptally.rows import GaugeInfo
 
 HEADER = "name,kind,parent,rank,attempt,host,process,thread,step,start,end,seconds,flags\r\n"
@@ -18,17 +17,17 @@ _GAUGE_HEADER = HEADER.replace("parent", "unit").replace("seconds", "value")
 
 
 def header_of(name: str) -> str:
-    """The first line of the file with this name."""
+    """Return the header line of the file with this name."""
     return _GAUGE_HEADER if name.startswith("gauge-") else HEADER
 
 
 def rows_by_file(digest: Digest) -> Iterator[tuple[str, str]]:
-    """A file's name, and some more of its lines. Each process comes whole before the next."""
+    """Yield pairs of a file's name and more lines for it, one process after another."""
     yield file_name("step", cell("step")), ""  # also for a run that took none
-    for process in (process for rank in digest.ranks for process in rank.processes):
+    for process in digest.processes:
         header = process.header
         place = f"{header.rank},{header.attempt},{cell(header.host)},{header.process}"
-        flags = {row: cell(text) for row, text in flags_by_row(process.steps).items()}
+        flags = {row: cell(text) for row, text in process.steps.flags_by_row().items()}
         yield from _of_steps(process, f"{place},{cell(header.thread)}", flags, digest.gauges)
         yield from _of_spans(process, place, flags)
 
@@ -89,14 +88,14 @@ def _what(label: Label, place: str) -> str:
 
 
 def _holders(rows: Indices, opens: Column, closes: Column, start: Column, end: Column) -> Indices:
-    """The row of the step that holds the whole of each span, or -1."""
+    """Return the row of the step that contains each span, or -1 where none does."""
     if not len(rows):
         return np.full(len(start), -1)
     at = np.searchsorted(opens, start, side="right") - 1
     return np.where((at >= 0) & (end <= closes[at]), rows[at], -1)
 
 
-def _numbers(steps: Steps, rows: Indices) -> list[str]:
+def _numbers(steps: StepColumns, rows: Indices) -> list[str]:
     if not len(steps):
         return [""] * len(rows)
     pairs = zip(spelled(steps.step[rows]), rows.tolist(), strict=True)

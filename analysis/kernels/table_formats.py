@@ -1,4 +1,4 @@
-"""Which cells of each form of table hold a kernel's name, its time and its two percentages."""
+"""A reader for each format of table, which finds a kernel's name, time and two percentages."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from steptally.analysis.errors import AnalysisError
 from steptally.analysis.kernels.cells import Cell, Numbers, readings
-from steptally.analysis.kernels.rows import Form, Header, Row
+from steptally.analysis.kernels.rows import Form, TableHeader, TableRow
 
 TIME_METRIC = "gpu__time_duration.sum"
 SM_METRIC = "sm__throughput.avg.pct_of_peak_sustained_elapsed"
@@ -45,7 +45,7 @@ class Entry(NamedTuple):
 
 
 def _metric(label: str, unit: str) -> str | None:
-    """The spelling that `label` is, if it is one of ours."""
+    """Normalize a metric's label. Returns None for a metric that we do not use."""
     label = label.casefold()
     if both := _LABEL_AND_NAME.fullmatch(label):
         label = both[1]
@@ -53,7 +53,7 @@ def _metric(label: str, unit: str) -> str | None:
     return label if label in _TIME or (label in _METRICS and unit in ("%", "")) else None
 
 
-def _keep(row: Row, column: int | None, unit: str, numbers: Numbers) -> Cell | None:
+def _keep(row: TableRow, column: int | None, unit: str, numbers: Numbers) -> Cell | None:
     row.check()
     return numbers.keep(row[column], unit, row.line)
 
@@ -65,7 +65,7 @@ def _launch(name: str, cells: dict[str, Cell | None]) -> Entry:
     return Entry(name, best(_TIME), best(_SM), best(_DRAM))
 
 
-def _long(header: Header, rows: Iterable[Row], numbers: Numbers) -> Iterator[Entry]:
+def _long(header: TableHeader, rows: Iterable[TableRow], numbers: Numbers) -> Iterator[Entry]:
     """`ncu --csv`: a row for each metric of each launch."""
     name, label, unit, value = map(
         header.find, ("kernel name", "metric name", "metric unit", "metric value")
@@ -89,11 +89,11 @@ def _long(header: Header, rows: Iterable[Row], numbers: Numbers) -> Iterator[Ent
     return (_launch(launch[-1], cells) for (launch, _), cells in launches.items())
 
 
-def _raw(header: Header, rows: Iterable[Row], numbers: Numbers) -> Iterator[Entry]:
+def _raw(header: TableHeader, rows: Iterable[TableRow], numbers: Numbers) -> Iterator[Entry]:
     """`ncu --csv --page raw`: a row of units, then a row for each launch."""
     name, launch_id = header.find("kernel name"), header.find("id")
     ours = [(n, label) for n, label in enumerate(header.columns) if _metric(label, "")]
-    units = Row(header, [], 0, unclosed=False)
+    units = TableRow(header, [], 0, unclosed=False)
     for row in rows:
         if not row[name] and not row[launch_id]:
             units = units if units.cells else row
@@ -110,7 +110,7 @@ def _raw(header: Header, rows: Iterable[Row], numbers: Numbers) -> Iterator[Entr
             yield _launch(row[name], cells)
 
 
-def _nsys(header: Header, rows: Iterable[Row], numbers: Numbers) -> Iterator[Entry]:
+def _nsys(header: TableHeader, rows: Iterable[TableRow], numbers: Numbers) -> Iterator[Entry]:
     """`nsys stats`: a row for each kernel."""
     time = next(n for n, label in enumerate(header.columns) if label.startswith("total time"))
     titled = _TOTAL_TIME.fullmatch(header.columns[time])
@@ -133,7 +133,7 @@ def _nsys(header: Header, rows: Iterable[Row], numbers: Numbers) -> Iterator[Ent
             raise AnalysisError(f"has a time but no name in line {row.line}. Export it again.")
 
 
-def _joined(header: Header, rows: Iterable[Row], numbers: Numbers) -> Iterator[Entry]:
+def _joined(header: TableHeader, rows: Iterable[TableRow], numbers: Numbers) -> Iterator[Entry]:
     """A row for each kernel, with the figures of both tools."""
     time, sm, dram = map(
         header.find, ("nsys_time_ms", "ncu_sm_pct_of_peak", "ncu_dram_pct_of_peak")
@@ -154,7 +154,7 @@ def _joined(header: Header, rows: Iterable[Row], numbers: Numbers) -> Iterator[E
             )
 
 
-READERS: dict[Form, Callable[[Header, Iterable[Row], Numbers], Iterator[Entry]]] = {
+READERS: dict[Form, Callable[[TableHeader, Iterable[TableRow], Numbers], Iterator[Entry]]] = {
     "long": _long,
     "raw": _raw,
     "nsys": _nsys,

@@ -1,4 +1,4 @@
-"""How phases nest, and their table with one line for each."""
+"""The tree of nested phases, and the table that `print(run)` shows for it."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterator, Mapping
 
 from steptally import names
 from steptally.analysis.runs.events import STEP, Totals
-from steptally.text import printable, seconds
+from steptally.text import aligned, seconds
 
 Nesting = Mapping[str | None, tuple[str, ...]]
 
 
 def nesting_of(phases: Mapping[str, Totals]) -> Nesting:
-    """Each parent's children, in the order in which they first began under it."""
+    """Return each parent's children, in the order in which they first began under it."""
     first = {
         (parent, name): start
         for name, its in phases.items()
@@ -27,7 +27,7 @@ def nesting_of(phases: Mapping[str, Totals]) -> Nesting:
 
 
 def _walk(nesting: Nesting, phases: Collection[str]) -> Iterator[tuple[str, int, str | None]]:
-    """Each phase once, with its depth and the parent under which it is shown."""
+    """Yield each phase once, with its depth and the parent under which it is shown."""
     unended = [parent for parent in nesting if parent is not None and parent not in phases]
     orphans = [name for parent in unended for name in nesting[parent]]
     seen = set()
@@ -41,7 +41,7 @@ def _walk(nesting: Nesting, phases: Collection[str]) -> Iterator[tuple[str, int,
                 stack += [(child, depth + 1, name) for child in reversed(nesting.get(name, ()))]
 
 
-def outline(phases: Mapping[str, Totals], nesting: Nesting) -> str:
+def phase_tree_text(phases: Mapping[str, Totals], nesting: Nesting) -> str:
     lines = []
     for name, depth, shown_under in _walk(nesting, phases):
         its = phases[name]
@@ -50,16 +50,12 @@ def outline(phases: Mapping[str, Totals], nesting: Nesting) -> str:
             remarks.append(f"{'also ' * (shown_under in its.parents)}under {', '.join(others)}")
         lines.append(
             (
-                "  " * depth + printable(name),
+                "  " * depth + name,
                 f"{its.count:,} {'event ' if its.count == 1 else 'events'}",
                 f"{len(its.processes):,} {'process  ' if len(its.processes) == 1 else 'processes'}",
                 f"{seconds(its.time)} total",
                 f"{seconds(its.time / its.count)} mean",
-                printable("; ".join(remarks)),
+                "; ".join(remarks),
             )
         )
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join([label.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), remark]).rstrip()
-        for label, *figures, remark in lines
-    )
+    return "\n".join(aligned(lines, left=(0, 5), indent=""))

@@ -1,4 +1,4 @@
-"""What a reader of a run should know: what is missing or replaced, and the run's own notes."""
+"""The notes of a report: missing files, resumes, repeated steps, and the run's own notes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def missing_ranks(headers: Sequence[Header]) -> list[int]:
 
 
 def notes_on(attempts: Sequence[Attempt], headless: Sequence[Path]) -> list[str]:
-    """Once the attempts have been read."""
+    """Return the notes on a run. Call it after the attempts have been read to their ends."""
     notes = [f"{path.name} is left out: it ends before its header does." for path in headless]
     for file in (attempt.file for attempt in attempts):
         if file.torn_line is not None:
@@ -50,4 +50,4 @@ def _of_rank(attempts: Sequence[Attempt]) -> Iterator[str]:
             yield f"attempt {number} has no end: it was killed, or is still running."
         elif not attempt.end.completed:
             yield f"attempt {number} ended with an exception."
-        yield from attempt.remarks
+        yield from attempt.notes

@@ -19,7 +19,7 @@ _USER_PHASES = 6
 def stacks(
     digest: Digest, ranks: Sequence[Rank], user_phases: Sequence[str], colours: Palette
 ) -> Section | None:
-    """The reader can switch between `ranks`."""
+    """Build the stacked chart of phases, in which the reader can switch between `ranks`."""
     standard, own = digest.standard_phases, user_phases[:_USER_PHASES]
     if not standard and not own:
         return None

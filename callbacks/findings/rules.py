@@ -1,0 +1,23 @@
+"""The list of rules that judge one rank.
+
+To add a finding, write a pure function from `Evidence` to findings, and list it here. `straggler`
+compares the ranks, so it is in `ranks.py`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from steptally.callbacks.findings import drift, learning, waste
+from steptally.callbacks.findings.evidence import Evidence
+from steptally.callbacks.findings.finding import Finding
+
+RULES: tuple[Callable[[Evidence], Iterator[Finding]], ...] = (
+    learning.nan_loss,
+    waste.input_bound,
+    waste.recompilation,
+    waste.heavy_pauses,
+    learning.stalled_weights,
+    learning.unoptimized_weights,
+    drift.slowdown,
+)
