@@ -20,11 +20,11 @@ class Delivery:
 
     def __init__(self, name: str, writer: Writer) -> None:
         self.name = name
-        #: The first thing that went wrong.
+        #: The logger's first failure, as the end of a sentence that begins with its name.
         self.trouble: str | None = None
         self._writer = writer
         self._queue: deque[LogEntry] = deque(maxlen=CAPACITY)
-        # Not a Condition, which Ctrl-C in the training thread can leave locked or deaf.
+        # Not a Condition, which Ctrl-C in the training thread can leave locked or unnotified.
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._sent = self._written = 0
         self._completed: bool | None = None

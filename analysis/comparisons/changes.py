@@ -13,7 +13,7 @@ from steptally.analysis.reports.digest import Digest
 from steptally.analysis.runs.columns import Column
 from steptally.gauges import PEAK_MEMORY
 
-#: The column that each is a rate of.
+#: Each rate, with the column of steps that holds its counts.
 _RATES = {
     **{rate: total for total, rate in names.RATES.items()},
     names.TFLOPS: "flops",

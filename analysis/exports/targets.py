@@ -50,7 +50,7 @@ def draft_name() -> str:
 
 def _to_stream(pieces: Iterable[str], stream: IO[Any]) -> None:
     try:
-        stream.write("")  # wrappers, as tempfile's, belong to neither kind of class
+        stream.write("")  # a probe, since tempfile's wrappers subclass no text or binary stream
     except TypeError:
         for piece in pieces:
             data = piece.encode()

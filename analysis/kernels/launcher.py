@@ -27,7 +27,7 @@ def exit_file(folder: Path) -> Path:
 
 def _launch(owner: int, folder: Path, command: list[str]) -> None:
     try:
-        # An owner that was killed outright had no chance to end the run.
+        # If `steptally nsight` itself is killed, it cannot end the run, so watch it too.
         code = supervise(command, until=lambda: done_file(folder).exists() or not is_running(owner))
     except OSError as error:
         exit_file(folder).write_text(f"{error.strerror}")

@@ -45,7 +45,7 @@ def _collect(process: subprocess.Popen[bytes], unrelated: set[int]) -> set[int]:
 
 def _end_all(process: subprocess.Popen[bytes], unrelated: set[int], grace: float) -> None:
     deadline, asked = time.monotonic() + grace, set[int]()
-    # A child that ends during one look hands over its own children only for the next.
+    # A child that ends during one pass leaves its orphans to the next.
     while (running := _collect(process, unrelated)) or _children() - unrelated:
         late = time.monotonic() > deadline
         # The command comes first and alone: nsys needs its background agent to shut down.

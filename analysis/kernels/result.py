@@ -10,16 +10,16 @@ from typing import Any, Literal
 class Kernel:
     """One kernel, over all its launches. What was not measured is None."""
 
-    #: As the source of the times spells it.
+    #: The name as the source of the times spells it.
     name: str
     time: float
-    #: Of the time of all kernels.
+    #: Its share of the time of all kernels.
     share: float
     #: SM throughput, against the peak.
     sm: float | None
     #: DRAM throughput, against the peak.
     dram: float | None
-    #: The nearer of the two peaks.
+    #: Which of the two peaks it is closer to.
     bound: Literal["compute", "memory"] | None
     #: How many launches `time` is the sum of.
     launches: int | None

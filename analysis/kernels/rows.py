@@ -25,7 +25,7 @@ _MOST_MESSAGES = 50
 @dataclass(frozen=True, eq=False)
 class TableHeader:
     form: Form
-    #: In lower case.
+    #: The labels, in lower case.
     columns: list[str]
     delimiter: str
 

@@ -54,7 +54,7 @@ def _capture(
     folder.mkdir()
     code = supervise(
         [*tool, *launch_command(command, folder)],
-        grace=GRACE + 5,  # The launcher's own comes first.
+        grace=GRACE + 5,  # The launcher's own grace period must end first.
         environment={**os.environ, "STEPTALLY": "1", **capture.environment()},
         stdout=_STDERR,
     )

@@ -29,7 +29,7 @@ _METRICS = {*_TIME, *_SM, *_DRAM}
 #: What `--print-metric-name label-name` writes.
 _LABEL_AND_NAME = re.compile(r".* \((\w+__[\w.]+)\)")
 _TOTAL_TIME = re.compile(r"total time\W*(\w*)\W*")
-#: As a spreadsheet's user labels it. A kernel can well be called `sum`.
+#: The label of a totals row that a user added in a spreadsheet. A kernel can be called `sum`.
 _SUM_ROW = re.compile(r"(?:(?i:(?:grand )?totals?)|Sum|SUM):?")
 
 

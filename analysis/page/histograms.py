@@ -26,7 +26,7 @@ def histograms(
     digest: Digest, user_phases: Sequence[str], colours: palette.Palette
 ) -> Section | None:
     spans = _other_spans(digest, set(user_phases))
-    # Each sort gets half of the room, and what the other leaves.
+    # Spans and user phases each get half of the charts, and any that the other does not use.
     shown_spans = spans[: max(_OWN // 2, _OWN - len(user_phases))]
     shown_phases = user_phases[: _OWN - len(shown_spans)]
     cells = []

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from steptally.text import printable
+from steptally.text import printable, several
 
 _LONGEST_NAME = 80
 
@@ -62,6 +62,11 @@ def omission(*sentences: str | None) -> Html | None:
     """Build a paragraph that says what was thinned or left out."""
     text = " ".join(filter(None, sentences))
     return tag("p", text, kind="omission") if text else None
+
+
+def not_shown(count: int, noun: str, remark: str | None = None) -> Html | None:
+    """Build the paragraph under a list that was cut by `count` items, if it was cut."""
+    return omission(f"Not shown: {several(count, noun)}.", remark) if count > 0 else None
 
 
 def plot(key: str) -> Html:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from steptally import names
-from steptally.analysis.page.markup import Html, clipped, omission, tag
+from steptally.analysis.page.markup import Html, clipped, not_shown, tag
 from steptally.analysis.page.units import duration
 from steptally.analysis.reports.digest import Digest
 from steptally.callbacks.findings.finding import Finding
@@ -51,8 +51,7 @@ def findings(digest: Digest) -> Html:
             "No findings." if timed else "No findings, and no ordinary step with a time to judge."
         )
         cards = [tag("p", text, kind="quiet")]
-    more = len(digest.findings) - _FINDINGS
-    rest = omission(f"Not shown: {several(more, 'smaller finding')}." * (more > 0))
+    rest = not_shown(len(digest.findings) - _FINDINGS, "smaller finding")
     return tag("section", *cards, rest, id="findings", aria_label="Findings")
 
 

@@ -12,7 +12,7 @@ from steptally.analysis.page.markup import (
     bar,
     caption,
     clipped,
-    omission,
+    not_shown,
     table,
     tag,
 )
@@ -95,8 +95,7 @@ def setup(digest: Digest) -> Section | None:
     if not known:
         return None
     rows = [[clipped(key), clipped(str(value), 300)] for key, value in known[:_LINES]]
-    more = len(known) - _LINES
-    rest = omission(f"Not shown: {several(more, 'more setting')}." * (more > 0))
+    rest = not_shown(len(known) - _LINES, "more setting")
     return Section("setup", "Set-up", [table([], rows, "words"), rest], wide=False)
 
 
@@ -104,6 +103,5 @@ def notes(digest: Digest) -> Section | None:
     if not (every := digest.summary.get("notes")):
         return None
     items = tag("ul", *(tag("li", clipped(note, 800)) for note in every[:_LINES]))
-    more = len(every) - _LINES
-    rest = omission(f"Not shown: {several(more, 'more note')}. --json has them all." * (more > 0))
+    rest = not_shown(len(every) - _LINES, "more note", "--json has them all.")
     return Section("notes", "Notes", [items, rest], wide=False)

@@ -74,7 +74,7 @@ class Digest:
     count: ParamCount | None
     #: Framework, versions, device, precision, batch size and so on, as far as they are known.
     setup: Mapping[str, Any]
-    #: The lead's wall time by what it went to, the largest first. The parts add up to it.
+    #: The lead's wall time, split by use, the largest part first.
     wall_time: Mapping[str, float]
     #: The gauges that the start rows declare. Each form of the report has its own place for memory.
     gauges: tuple[GaugeInfo, ...]

@@ -45,7 +45,7 @@ def watch(run: str | os.PathLike[str]) -> Digest:
         rest = _REFRESH_SECONDS
         while digest.state == "open":
             view.show(digest)
-            gone = _is_gone(digest)  # before the last reading, which then has all that they wrote
+            gone = _is_gone(digest)  # checked first, so that the next read has all they wrote
             time.sleep(rest)
             began = time.monotonic()
             digest = replay.digest()

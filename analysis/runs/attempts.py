@@ -44,7 +44,7 @@ class Attempt:
         self.length = 0.0
         self.notes: dict[str, None] = {}  #: the texts of its note rows
         self.end: End | None = None
-        self.shares_rank = False  #: with a process that ran at the same time
+        self.shares_rank = False  #: another process wrote as this rank at the same time
         self.repeats = RepeatedSteps()
 
     @property

@@ -57,7 +57,7 @@ class Totals:
     time: float = 0.0
     kinds: set[Kind] = field(default_factory=set)
     processes: set[tuple[str, int]] = field(default_factory=set)
-    parents: dict[str | None, float] = field(default_factory=dict)  #: with the first start
+    parents: dict[str | None, float] = field(default_factory=dict)  #: each one's first start
 
 
 #: An event's first six fields, and its thread. Each step has several, so they are made on demand.
@@ -77,7 +77,7 @@ def _of_steps(attempt: AttemptRows) -> Iterator[_Bare]:
         if step.start is None or step.end is None or step.time is None:
             continue
         start, end = origin + step.start, origin + step.end
-        if step.flags:  # apart, so that the means are those of `summary()`
+        if step.flags:  # under another name, so that the means match `summary()`
             yield names.PREFIX + step.flags[0], None, "step", start, end, step.time, thread
             continue
         yield STEP, None, "step", start, end, step.time, thread

@@ -31,7 +31,7 @@ def _walk(nesting: Nesting, phases: Collection[str]) -> Iterator[tuple[str, int,
     unended = [parent for parent in nesting if parent is not None and parent not in phases]
     orphans = [name for parent in unended for name in nesting[parent]]
     seen = set()
-    for top in (*nesting[None], *orphans, *phases):  # the last for names in a circle
+    for top in (*nesting[None], *orphans, *phases):  # `phases` catches cycles of parents
         stack: list[tuple[str, int, str | None]] = [(top, 0, None)]
         while stack:
             name, depth, _ = place = stack.pop()

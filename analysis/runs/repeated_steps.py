@@ -21,7 +21,7 @@ class RepeatedSteps:
         self._dropping = False
         self._phases: set[str] = set()
         self._reached = 0.0
-        self._waiting: list[Span] = []  #: for the step in which they end
+        self._waiting: list[Span] = []  #: held until the step in which they end is read
 
     def surviving(self, rows: Iterable[Row]) -> Iterator[Row]:
         for row in rows:

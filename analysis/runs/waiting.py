@@ -63,7 +63,7 @@ def straggler(processes: Processes) -> Straggler | None:
 
 
 def lag(processes: Processes, groups: bool = True) -> Lag | None:
-    if missing_ranks([header for header, _ in processes]):  # that one may be the slowest
+    if missing_ranks([header for header, _ in processes]):  # a missing rank may be the slowest
         return None
     steps = _comparable(processes)
     if steps is None or len(steps.step_time) < _FEWEST_STEPS:

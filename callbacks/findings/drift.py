@@ -74,7 +74,7 @@ def _slower_steps(trend: Trend) -> Finding | None:
     before, after = _typical(first), _typical(last)
     if after - before < _LEAST_RISE_SECONDS:
         return None
-    # Longer sequences or a thawed layer make a step longer, and no slower.
+    # Divide by the work, since longer sequences or an unfrozen layer are no slowdown.
     work = next((place for place in WORK if all(point[place] > 0 for point in points)), None)
     costs = [[p[VALUE] / (1 if work is None else p[work]) for p in part] for part in quarters]
     typical = [median(part) for part in costs]

@@ -14,7 +14,7 @@ from steptally.callbacks.measurement import added, times
 from steptally.counts import ParamCount
 from steptally.rows import Compilation, Row, Span, Stall, Start, Step
 
-#: The words by which a pause of the user's is known. "save_after_eval" is a checkpoint.
+#: The words that tell the kind of a user's pause. "save_after_eval" is a checkpoint.
 _PAUSE_WORDS = {
     names.CHECKPOINT: re.compile(r"checkpoint\w*|ckpt|sav(e|ing)|snapshot"),
     names.VALIDATION: re.compile(r"val|valid\w*|eval\w*|test|testing"),
@@ -46,7 +46,7 @@ class Loading:
     step_time: float = 0.0
     time: float = 0.0
     longest: float = 0.0
-    squares: float = 0.0  #: tell steady waiting from a few long stalls
+    squares: float = 0.0  #: the sum of squared waits, to tell steady waiting from a few stalls
 
 
 @dataclass

@@ -11,10 +11,10 @@ from steptally.rows import Step
 
 _MOST_POINTS = 256
 _ALL = 2**32
-#: The golden ratio's multiples spread evenly, and fall in step with no period of the run's.
+#: Hashing by the golden ratio spreads the sample evenly, and aliases with no period in the run.
 _GOLDEN = 0x9E3779B9
 
-#: The places in a point. `WORK` is FLOPs, tokens and samples; 0 stands for unknown.
+#: The indices in a point. `WORK` is FLOPs, tokens and samples; 0 stands for unknown.
 STEP, VALUE, WORK, PHASES = 0, 1, range(2, 5), range(5, 5 + len(names.PHASES))
 
 Point = Sequence[float]

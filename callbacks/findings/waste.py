@@ -13,7 +13,7 @@ INPUT_BOUND = "input_bound"
 
 _FEWEST_STEPS = 3
 _DATA_SHARE = 0.15
-#: Per batch. Stacking a batch of tensors that are already in memory can take this long.
+#: The least wait per batch. Collating tensors that are already in memory can take this long.
 _DATA_SECONDS = 0.002
 #: The waits count as stalls when they are as uneven as if this share of the steps had them all.
 _STALLING_STEPS = 0.25
@@ -43,7 +43,7 @@ _PAUSE_TEXTS = {
 
 def input_bound(evidence: Evidence) -> Iterator[Finding]:
     seen = evidence.loading
-    # Less the longest wait, so that one hiccup is not enough.
+    # The longest wait is left out, so that a single stall is not enough.
     waited, whole = seen.time - seen.longest, seen.step_time - seen.longest
     if seen.steps < _FEWEST_STEPS or not (seen.step_time and seen.squares):
         return

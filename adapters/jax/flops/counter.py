@@ -29,10 +29,10 @@ _FOREIGN = ("ffi_call", "pure_callback", "rnn_fwd", "rnn_bwd", "scaled_matmul_wr
 class _Value:
     """What the counter knows of an array. A trace has no module names, so weights supply them."""
 
-    weight_of: str | None = None  #: if it is made of one module's weights, and constants
+    weight_of: str | None = None  #: the module, if it derives from its weights and constants alone
     from_data: bool = False
     flipped: bool = False
-    #: For each weight that it was multiplied by, by size: the module. Its gradient uses it again.
+    #: The module of each weight that multiplied it, by size. That weight's gradient reuses it.
     met: dict[int, str] = field(default_factory=dict)
 
 
@@ -45,7 +45,7 @@ class FlopCounter:
 
     def __init__(self, program: Any, modules: Sequence[str | None], device: Any) -> None:
         self._device = device
-        self._module: str | None = None  #: whose weight was used last
+        self._module: str | None = None  #: the module of the last weight that was used
         self.has_unequal_branches = False
         jaxpr = private.without_dead_code(program)
         variables = [*jaxpr.constvars, *jaxpr.invars]

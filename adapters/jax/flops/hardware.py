@@ -1,4 +1,4 @@
-"""A JAX device, as far as its peak goes: its name, and the dtypes that it really computes in."""
+"""Describes a JAX device for the lookup of its peak: its name, and the dtypes it computes in."""
 
 from __future__ import annotations
 
