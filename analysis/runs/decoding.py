@@ -47,7 +47,7 @@ class _Weights(msgspec.Struct):
 def _with_floats(rows: list[Any]) -> list[Row]:
     """Turn each loss or gradient norm that is stored as text back into NaN or infinity."""
     for at, row in enumerate(rows):
-        if type(row) is Step and (type(row.loss) is str or type(row.gradient_norm) is str):
+        if type(row) is Step and (isinstance(row.loss, str) or isinstance(row.gradient_norm, str)):
             loss, norm = (None if x is None else float(x) for x in (row.loss, row.gradient_norm))
             rows[at] = msgspec.structs.replace(row, loss=loss, gradient_norm=norm)
     return rows
