@@ -1,4 +1,4 @@
-"""Follows a hand-written loop in any framework: its turns over the data, and its rounds."""
+"""Follows a hand-written loop in any framework: its batches, and its rounds."""
 
 from __future__ import annotations
 
@@ -6,97 +6,94 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-from steptally.adapters.meter import Meter
-from steptally.adapters.turns import Batches, Round
+import msgspec
+
+from steptally import names
+from steptally.adapters.iterables import Batches, Round
+from steptally.adapters.measured_run import MeasuredRun
 from steptally.budget import Budget, several_budgets
-from steptally.callbacks.aggregator import Aggregator
 from steptally.callbacks.budget.batch_iterator import END, BatchIterator, one_pass
 from steptally.callbacks.budget.loaders import length_of
 from steptally.callbacks.budget.loop_counter import LoopCounter
-from steptally.callbacks.guard import MEASURING, Guard
-from steptally.callbacks.options import Options
 from steptally.callbacks.rank_store import RankStore
 from steptally.callbacks.recorder import Recorder
+from steptally.callbacks.throughput.batch_sizes import unknown_size
+from steptally.counts import ParamCount
 from steptally.errors import ConfigError
 from steptally.position import BatchSize
 from steptally.rows import Start
-
-M = TypeVar("M", bound=Meter)
 
 #: A script may look at its first batch once or twice without training on it.
 _MOST_PUT_BACKS = 2
 
 
-@dataclass(slots=True)
-class ActiveBatch:
-    """From handing out a batch until the loop comes back for the next."""
+class ActiveBatch(msgspec.Struct, eq=False):
+    """A batch, from the moment it is handed out until the loop comes back for the next."""
 
-    feed: BatchIterator
+    source: BatchIterator
     batch: Any
     size: BatchSize
-    ends_pass: bool
     ends_step: bool
     trained: bool = False
 
 
-class Loop(Generic[M]):
-    """A turn is one batch. A framework's subclass reads its loaders, and makes its meter."""
+class Loop:
+    """Hands out the batches, counts them, and tells the recorder. Each framework has a subclass."""
 
-    def __init__(self, options: Options, guard: Guard, counter: LoopCounter) -> None:
-        self._options = options
-        self.guard = guard
-        self.step_counter = counter
-        self.meter: M | None = None
-        self.aggregator: Aggregator | None = None  #: outlives the meter, which holds the model
+    def __init__(self, run: MeasuredRun, step_counter: LoopCounter) -> None:
+        self.run = run
+        self.guard = run.guard
+        self.step_counter = step_counter
+        self.active: ActiveBatch | None = None
+        self.pauses = 0  #: that the training thread is in
         self.closed = False
-        self.turn: ActiveBatch | None = None
-        self._measuring = guard.may_measure()
-        self._told: Start | None = None
-        self._feed: BatchIterator | None = None
+        self.known_count: ParamCount | None = None  #: for a summary with no measurements
+        self._measuring = run.guard.may_measure()
+        self._size_of: Callable[[Any], BatchSize] = unknown_size
+        # For a subclass. The second is told whether the batch counts, and whether it ends a step.
+        self._before_batch: Callable[[ActiveBatch], None] | None = None
+        self._after_batch: Callable[[bool, bool], None] = lambda counted, ends_step: None
+        self._after_step = step_counter.position  #: the position behind the latest whole step
+        self._started_at: Start | None = None
+        self._source: BatchIterator | None = None
         self._rank_store: RankStore | None = None
         self._process, self._thread = os.getpid(), threading.current_thread()
+        self._thread_id = self._thread.ident
         self._starting = threading.RLock()
         self._has_counted = False
-        self._pauses = self._put_backs = 0
+        self._put_backs = 0
         self._latest_pass: object = None
 
-    def _make_meter(self) -> M:
+    # What a framework adds ------------------------------------------------------------------------
+
+    def _open_run(self, steps_done: int) -> Recorder:
+        """Open `self.run` on the framework's backend, and attach its hooks."""
         raise NotImplementedError
 
-    def _open_feed(self, data: Any) -> BatchIterator:
-        """A feed that has been started."""
+    def _open_source(self, data: Any) -> BatchIterator:
+        """Return a started iterator over the data, and set `_size_of` for its batches."""
         raise NotImplementedError
 
-    def _size_of(self, batch: Any) -> BatchSize:
+    def _was_trained_on(self, active: ActiveBatch) -> bool:
+        """Say whether the loop trained on its batch before it was left."""
         raise NotImplementedError
-
-    def _was_trained_on(self, turn: ActiveBatch) -> bool:
-        """For a turn that the loop has left."""
-        raise NotImplementedError
-
-    def _begin_turn(self, turn: ActiveBatch) -> None:
-        """The batch is about to be handed out."""
-
-    def _end_turn(self, turn: ActiveBatch, counted: bool) -> None:
-        """The loop is done with the batch."""
-
-    def _end_step(self) -> None:
-        """The step counter has counted a step."""
 
     def _is_evaluating(self, data: Any) -> bool:
-        """Whether a pass over this data is no part of the run."""
-        return self._pauses > 0
+        """Say whether a pass over this data is no part of the run."""
+        return self.pauses > 0
 
     def _is_tracing(self) -> bool:
-        """Whether a compiler is running the caller, which then times nothing."""
+        """Say whether a compiler is running the caller, which then times nothing."""
         return False
 
-    def measure(self, event: Callable[[M], Any]) -> Any:
-        """Do something with the meter, if there is one and it still works."""
-        return self.meter and self.guard.call(MEASURING, event, self.meter)
+    def _span(
+        self, recorder: Recorder, name: str, pause: bool, parent: str | None
+    ) -> contextlib.AbstractContextManager[None]:
+        return recorder.span(name, pause, parent)
+
+    # ----------------------------------------------------------------------------------------------
 
     def start(self) -> None:
         """Make sure that measuring has begun. A phase may need that before the data is known."""
@@ -105,46 +102,41 @@ class Loop(Generic[M]):
         at, replicas = self.step_counter.position, self.step_counter.replicas
         start = Start(at.steps, at.samples, at.tokens, replicas, pauses_recur=True)
         with self._starting:
-            told, self._told = self._told, start
-            if told is None:
-                self.meter = self.guard.call(MEASURING, self._make_meter)
-                self.aggregator = self.meter.aggregator if self.meter else None
-                self.measure(lambda meter: meter.start(start, self._thread))
-            elif start != told:
-                self.measure(lambda meter: meter.recorder.restart(start))
-
-    @property
-    def _in_own_thread(self) -> bool:
-        return threading.get_ident() == self._thread.ident
+            before, self._started_at = self._started_at, start
+            if before is None:
+                self.run.call(
+                    lambda: self._open_run(at.steps).start(start, None, True, self._thread)
+                )
+            elif start != before and self.run.recorder is not None:
+                self.run.call(self.run.recorder.restart, start)
 
     def adopt_thread(self) -> None:
         """Until measuring begins, the loop may be in another thread than the one that made it."""
-        if self._told is None:
-            self._thread = threading.current_thread()
+        if self._started_at is None:
+            self._thread, self._thread_id = threading.current_thread(), threading.get_ident()
 
     def batches(self, data: Any) -> Batches:
         self._check_open()
         if self._is_evaluating(data):
             return Batches(one_pass(data), lambda: length_of(data))
-        feed = self._feed
-        self._leave_turn()
+        source, counter = self._source, self.step_counter
+        self._leave_batch()
         self.adopt_thread()
-        if feed is None or feed.data is not data or self.step_counter.budget is None:
-            self._feed = feed = self._open_feed(data)
-        elif self.step_counter.spent:
+        if source is None or source.data is not data or counter.budget is None:
+            self._source = source = self._open_source(data)
+        elif counter.spent:
             self.guard.warn(
-                f"{self.step_counter.budget} is spent, so this call of tally.batches gives "
-                "nothing. One "
+                f"{counter.budget} is spent, so this call of tally.batches gives nothing. One "
                 "call covers the whole budget; for a loop over epochs, use tally.rounds with "
                 "epochs_per_round=1."
             )
-        return self._batches(feed, None)
+        return self._batches(source, None)
 
     def rounds(self, data: Any, budget: Budget) -> Iterator[Round]:
         self._check_open()
         if self.step_counter.budget is not None:
             raise several_budgets(self.step_counter.budget, budget)
-        if self._feed is not None:
+        if self._source is not None:
             raise ConfigError(
                 f"{budget} counts from the start of a run, and this Tally has already handed out "
                 "batches. Make a new Tally for the rounds."
@@ -152,160 +144,167 @@ class Loop(Generic[M]):
         self.adopt_thread()
         self.step_counter.budget = budget
         try:
-            self._feed = feed = self._open_feed(data)
+            self._source = source = self._open_source(data)
         except BaseException:
             self.step_counter.budget = None
             raise
         numbers = range(self.step_counter.rounds_done() + 1, (budget.rounds or 0) + 1)
-        return (self._round(feed, number) for number in numbers)
+        return (self._round(source, number) for number in numbers)
 
-    def _round(self, feed: BatchIterator, number: int) -> Round:
-        self._leave_turn()
-        return Round(number, lambda: self._batches(feed, number))
+    def _round(self, source: BatchIterator, number: int) -> Round:
+        self._leave_batch()
+        return Round(number, lambda: self._batches(source, number))
 
-    def _batches(self, feed: BatchIterator, round_: int | None) -> Batches:
-        counter, turns, length = self.step_counter, self._turns(feed, round_), None
+    def _batches(self, source: BatchIterator, round_: int | None) -> Batches:
+        counter, batches, length = self.step_counter, self._iterate(source, round_), None
         if counter.budget is None:
-            return Batches(turns, lambda: length_of(feed.data))
+            return Batches(batches, lambda: length_of(source.data))
         if counter.finish is not None and not counter.counting_samples:
             end = counter.batches_in(counter.round_end(round_) if round_ else counter.finish.step)
             length = None if end is None else max(end - counter.batches, 0)
-        return Batches(turns, lambda: length)
-
-    def _is_over(self, round_: int | None) -> bool:
-        """Asked anew each time, since the first step may show that the plan was off."""
-        counter = self.step_counter
-        return self.closed or (
-            round_ is not None and counter.position.steps >= counter.round_end(round_)
-        )
+        return Batches(batches, lambda: length)
 
     def _check_open(self) -> None:
         if self.closed:
             raise ConfigError("This Tally's run has ended. Make a new Tally for another run.")
 
-    def _turns(self, feed: BatchIterator, round_: int | None) -> Iterator[Any]:
-        self._leave_turn()
+    def _iterate(self, source: BatchIterator, round_: int | None) -> Iterator[Any]:
+        self._leave_batch()
         self._latest_pass = this_pass = object()
         self.start()
+        run, counter, steps_left = self.run, self.step_counter, None
         try:
-            while not self._is_over(round_):
-                if (turn := self._draw(feed)) is None:
+            # A round's end is asked anew each time: the first step may show that the plan was off.
+            while not (
+                self.closed
+                or (not steps_left and counter.budget is not None and counter.spent)
+                or (round_ is not None and counter.position.steps >= counter.round_end(round_))
+            ):
+                if threading.get_ident() != self._thread_id:
+                    run.fail(RuntimeError("another thread reads tally.batches; prefetch inside it"))
+                if (recorder := run.recorder) is not None:
+                    if recorder.spans.outside_loop:
+                        run.call(recorder.enter_loop)
+                    recorder.enter(names.DATA)
+                batch = source.draw()
+                ends_pass = counter.has_short_steps and batch is not END and source.ends_pass()
+                if recorder is not None:
+                    recorder.leave()
+                if batch is END:
                     break
-                self.turn = turn
-                self._begin_turn(turn)
+                if (size := self._size_of(batch)).samples is None:
+                    counter.expect_unknown_size()
+                ends_step = counter.each_batch_steps or counter.next_ends_step(ends_pass)
+                self.active = active = ActiveBatch(source, batch, size, ends_step)
+                steps_left = None
+                if self._before_batch is not None:
+                    self._before_batch(active)
                 try:
-                    yield turn.batch
+                    yield batch
                 except GeneratorExit:
-                    if self.turn is turn:
-                        self._leave_turn()
+                    if self.active is active:
+                        self._leave_batch()
                     raise
-                if self.turn is turn:
+                if self.active is active:
                     self._put_backs = 0
-                    self._finish_turn(turn, counted=True)
-                elif self.turn is not None:
+                    steps_left = self._count(active.size, ends_step)
+                elif self.active is not None:
                     self._refuse_second_loop()
-                del turn  # or the batch would stay on the device while the next is loaded
+                del active, batch  # or the batch would stay on the device while the next is loaded
         finally:
             if self._latest_pass is this_pass:
-                self.measure(lambda meter: meter.rest())
-        if self.step_counter.spent:  # nothing is left to queue, so a summary may as well be whole
-            self.measure(lambda meter: meter.recorder.collect(wait=True))
+                self._exit_loop()
+        if counter.spent and run.recorder is not None:
+            run.call(run.recorder.collect, True)  # nothing is left to queue, so waiting is free
+
+    def _count(self, size: BatchSize, ends_step: bool) -> int | None:
+        """Count a batch that was trained on. Returns the steps left, if it ends a step."""
+        self.active = None
+        self._after_batch(True, ends_step)
+        progress, self._has_counted = self.step_counter.count(size, ends_step), True
+        if progress is not None:
+            self._after_step = self.step_counter.position
+        if (recorder := self.run.recorder) is not None:
+            try:
+                recorder.end_batch(size)
+                if progress is not None:
+                    recorder.end_step(progress)
+            except Exception as error:
+                self.run.fail(error)
+        return None if progress is None else progress.steps_left
+
+    def _exit_loop(self) -> None:
+        if self.run.recorder is not None:
+            self.run.call(self.run.recorder.exit_loop)
 
     def _refuse_second_loop(self) -> None:
         fault = ConfigError(
             "Two loops draw from tally.batches at once, so steps cannot be counted. Combine the "
             "loaders first, as in tally.batches(lambda: zip(a, b))."
         )
-        self._leave_turn()
+        self._leave_batch()
         if self.step_counter.budget is not None:
             raise fault
-        self.guard.fail(MEASURING, fault)
+        self.run.fail(fault)
 
-    def _draw(self, feed: BatchIterator) -> ActiveBatch | None:
-        if not self._in_own_thread:
-            fault = RuntimeError("another thread reads tally.batches; prefetch inside it")
-            self.guard.fail(MEASURING, fault)
-        if (meter := self.meter) is not None:
-            self.guard.call(MEASURING, meter.load)
-        batch = feed.draw()
-        ends_pass = batch is not END and feed.ends_pass()
-        if meter is not None:
-            self.guard.call(MEASURING, meter.loaded, batch is not END)
-        if batch is END:
-            return None
-        size = self._size_of(batch)
-        self.step_counter.expect(size)
-        return ActiveBatch(feed, batch, size, ends_pass, self.step_counter.ends_step(ends_pass))
-
-    def _leave_turn(self) -> None:
+    def _leave_batch(self) -> None:
         """The loop was left, before or after it trained on its batch."""
-        if (turn := self.turn) is None:
+        if (active := self.active) is None:
             return
-        if counted := self._was_trained_on(turn):
+        if counted := self._was_trained_on(active):
             self._put_backs = 0
         elif self.step_counter.budget is not None:
             self._put_backs += 1
             if counted := self._put_backs > _MOST_PUT_BACKS:
-                self._give_up_putting_back()
+                # Or `next(iter(tally.batches(loader)))` would give the same batch for ever.
+                self.run.fail(
+                    RuntimeError(
+                        "each iterator of tally.batches is dropped before its batch is trained on. "
+                        "Keep one: batches = tally.batches(loader), then next(batches)."
+                    )
+                )
             else:
-                turn.feed.put_back(turn.batch)
-        self._finish_turn(turn, counted)
-        self.measure(lambda meter: meter.rest())
-
-    def _give_up_putting_back(self) -> None:
-        """Or `next(iter(tally.batches(loader)))` would give the same batch for ever."""
-        fault = RuntimeError(
-            "each iterator of tally.batches is dropped before its batch is trained on. Keep one: "
-            "batches = tally.batches(loader), then next(batches)."
-        )
-        self.guard.fail(MEASURING, fault)
-
-    def _finish_turn(self, turn: ActiveBatch, counted: bool) -> None:
-        self.turn = None
-        self._end_turn(turn, counted)
+                active.source.put_back(active.batch)
         if counted:
-            self._count(turn.size, turn.ends_pass)
-
-    def _count(self, size: BatchSize, ends_pass: bool = False) -> None:
-        ends_step, self._has_counted = self.step_counter.count(size, ends_pass), True
-        if ends_step:
-            self._end_step()
-        if (meter := self.meter) is not None:
-            self.guard.call(MEASURING, meter.end_batch, size)
-            if ends_step:
-                self.guard.call(MEASURING, meter.end_step, self.step_counter.standing())
+            self._count(active.size, active.ends_step)
+        else:
+            self.active = None
+            self._after_batch(False, False)
+        self._exit_loop()
 
     def recorder(self) -> Recorder | None:
-        """For a phase or a timer, which may be the first thing to be measured."""
-        if self.guard.call(MEASURING, self._is_tracing):
+        """Return the recorder for a phase or a timer, which may be the first thing measured."""
+        if self._is_tracing():
             return None
-        if self.meter is None:
+        if self._started_at is None:
             self.start()
-        recorder: Recorder | None = self.measure(lambda meter: meter.recorder)
-        return recorder
+        return self.run.recorder
 
     @contextlib.contextmanager
     def span(self, name: str, pause: bool, parent: str | None = None) -> Iterator[None]:
+        stops_training = pause and threading.get_ident() == self._thread_id
         span: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        ours = self._in_own_thread
-        if self.recorder() and self.meter:
-            span = self.meter.span(name, pause, parent)
-        self._pauses += ours and pause
+        if (recorder := self.recorder()) is not None:
+            span = self._span(recorder, name, pause, parent)
+        self.pauses += stops_training
         try:
             with span:
                 yield
         finally:
-            self._pauses -= ours and pause
+            self.pauses -= stops_training
+
+    def summary(self) -> dict[str, Any]:
+        return self.run.summary(self.step_counter.position.steps, self.known_count)
 
     def close(self, completed: bool) -> None:
         if self.closed:
             return
         self._put_backs = 0
-        self._leave_turn()
+        self._leave_batch()
         counter = self.step_counter
-        if completed and self._told is None:
+        if completed and self._started_at is None:
             self.start()
-        self.closed, self._feed = True, None
+        self.closed, self._source = True, None
         if completed and self._rank_store is not None:
             self._rank_store.conclude()
         if completed and counter.budget is not None and not counter.spent:
@@ -317,8 +316,6 @@ class Loop(Generic[M]):
             and (missed := counter.missed_samples())
         ):
             self.guard.warn(missed)
-        if self.meter is not None:
-            self.guard.call("closing the run", self.meter.close, completed)
-            if completed:
-                self.measure(lambda meter: meter.outputs.print_summary(meter.aggregator))
-        self.meter = None
+        self.run.close(completed)
+        if completed:
+            self.run.print_summary()

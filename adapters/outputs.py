@@ -25,6 +25,7 @@ from steptally.counts import ParamCount
 from steptally.loggers.choice import CONSOLE, distinct, label, open_writer
 from steptally.loggers.console import progress_line, write_lines
 from steptally.loggers.delivery import Delivery
+from steptally.position import Position, SavedState
 from steptally.record import RUNS_FOLDER, RecordWriter, new_run_id
 from steptally.rows import LogEntry
 from steptally.text import several
@@ -39,34 +40,64 @@ Setup = Callable[[], Mapping[str, Any]]
 class Outputs:
     """Every rank writes its own record. Only rank 0 prints, and feeds the loggers."""
 
-    def __init__(
-        self,
-        options: Options,
-        guard: Guard,
-        run: str,
-        *,
-        log_dir: str = "",
-        rank: int = 0,
-        world_size: int = 1,
-        say: Callable[[str], None] = write_lines,
-    ) -> None:
-        self.run = run
+    def __init__(self, options: Options, guard: Guard) -> None:
+        self.run = ""  #: the id, from `join` or `resume`
         self.attempt = 0
+        self.log_dir = ""
+        self.say: Callable[[str], None] = write_lines
         self._options = options
         self._guard = guard
-        self._log_dir = log_dir
-        self._rank = rank
-        self._world_size = world_size
-        self._say = say
+        self._rank_store: RankStore | None = None
+        self._rank, self._world_size = 0, 1
+        self._new_run = ""
         self._record_folder: str | None = None
         self._deliveries: list[Delivery] = []
         self._counted = False
         self._warned_unoptimized = False
 
+    @property
+    def has_joined(self) -> bool:
+        return self._rank_store is not None
+
+    def join(self, rank_store: RankStore, shares_id: bool = False) -> str:
+        """Take this process's rank, and return one new run id for all the processes.
+
+        With no record there is nothing to share, unless `shares_id` says so.
+        """
+        self._rank_store, self._rank, self._world_size = (
+            rank_store,
+            rank_store.rank,
+            rank_store.size,
+        )
+        is_shared = shares_id or self._options.out is not False
+        self._new_run = rank_store.run_id() if is_shared else new_run_id()
+        self.run = self.run or self._new_run
+        return self._new_run
+
+    def resume(self, saved: SavedState) -> None:
+        self.run, self.attempt = saved.run, saved.attempt
+
+    def state(self, position: Position) -> dict[str, Any]:
+        """Return what a checkpoint keeps of the run."""
+        return SavedState(self.run, self.attempt, position).to_dict()
+
+    def check_rank(self, rank_store: RankStore) -> None:
+        if (rank_store.rank, rank_store.size) != (self._rank, self._world_size):
+            self._guard.warn(
+                "measuring began before the processes had joined, so each logs and records as "
+                "rank 0. Make the Tally after init_process_group."
+            )
+
+    def retire_id(self) -> None:
+        """Keep a rank that sat this run out from taking its id for the next one."""
+        if self._rank_store is not None and self._new_run:
+            self._rank_store.retire(self._new_run)
+            self._new_run = ""
+
     def _folder(self) -> Path:
         if (out := self._options.out) is not None and not isinstance(out, bool):
             return Path(out).expanduser()
-        return Path("" if "://" in self._log_dir else self._log_dir, RUNS_FOLDER, self.run)
+        return Path("" if "://" in self.log_dir else self.log_dir, RUNS_FOLDER, self.run)
 
     def open_record(self, setup: Setup, by_default: bool = True) -> RecordWriter | None:
         self.attempt += 1
@@ -80,8 +111,8 @@ class Outputs:
 
     def _open_record(self, setup: Setup) -> RecordWriter:
         options = self._options
-        if options.out in (None, True) and "://" in self._log_dir:
-            raise OSError(f"the log folder {self._log_dir} is not local. Pass a local out=.")
+        if options.out in (None, True) and "://" in self.log_dir:
+            raise OSError(f"the log folder {self.log_dir} is not local. Pass a local out=.")
         described = {
             **(self._guard.call("describing the set-up", setup) or {}),
             "python": platform.python_version(),
@@ -109,23 +140,23 @@ class Outputs:
             capture = Capture(*window, "framework", str(self._folder() / "profile"))
         else:
             return None
-        return ProfileWindow(capture, self._rank, make_profiler, self._guard, recorder.pause)
+        return ProfileWindow(capture, self._rank, make_profiler, self._guard, recorder.span)
 
-    def open_loggers(self, frameworks: Sequence[Any] = ()) -> dict[str, Logger]:
-        """A function for each logger, under a name for warnings.
+    def open_loggers(self, framework_loggers: Sequence[Any] = ()) -> dict[str, Logger]:
+        """Return a function for each logger, under a name for warnings.
 
-        `frameworks` are those that the framework also writes to, and closes. They are not made
-        for two threads, so they stay in the training thread, like the console.
+        The framework also writes to `framework_loggers`, and closes them. They are not made for
+        two threads, so they stay in the training thread, like the console.
         """
         if self._rank != 0:
             return {}
-        theirs = {id(logger) for logger in frameworks}
-        loggers = distinct([*frameworks, *self._options.loggers])
+        theirs = {id(logger) for logger in framework_loggers}
+        loggers = distinct([*framework_loggers, *self._options.loggers])
         opened: dict[str, Logger] = {}
         for number, logger in enumerate(loggers, 1):
             name = f"logger {number} ({label(logger)})"
             if logger == CONSOLE:
-                opened[name] = lambda report: self._say(progress_line(report))
+                opened[name] = lambda report: self.say(progress_line(report))
             elif (writer := self._guard.call(name, open_writer, logger, self._folder())) is None:
                 continue
             elif id(logger) in theirs:
@@ -143,7 +174,7 @@ class Outputs:
         if delivery.trouble is not None:
             self._guard.warn(f"training goes on, but {delivery.name} {delivery.trouble}")
 
-    def close_loggers(self, completed: bool) -> None:
+    def close(self, completed: bool) -> None:
         deliveries, self._deliveries = self._deliveries, []
         deadline = time.monotonic() + FLUSH_SECONDS
         for delivery in deliveries:
@@ -153,6 +184,8 @@ class Outputs:
             self._warn_of_trouble(delivery)
             if (losses := delivery.losses()) is not None:
                 self._guard.note(losses)
+        if completed and self._rank == 0:  # for any other, the store may have ended with rank 0
+            self.retire_id()
 
     def print_count(self, count: ParamCount) -> None:
         warning = count.unoptimized_warning()
@@ -162,7 +195,7 @@ class Outputs:
         title = "parameters have changed" if self._counted else "parameters"
         self._counted = True
         if self._options.verbose and self._rank == 0:
-            self._say(parameter_table(count, title))
+            self.say(parameter_table(count, title))
 
     def print_summary(self, aggregator: Aggregator) -> None:
         if self._options.verbose and self._rank == 0:
@@ -174,9 +207,9 @@ class Outputs:
             write_lines(f"steptally: {several(len(found), 'finding')}\n{findings_text(found)}")
 
     def _findings(self, aggregator: Aggregator) -> list[Finding]:
-        symptoms = aggregator.symptoms()
+        evidence = aggregator.evidence()
         lag = self._guard.call("reading the other ranks' records", self._lag)
-        return findings({} if symptoms is None else {self._rank: symptoms}, lag)
+        return findings({} if evidence is None else {self._rank: evidence}, lag)
 
     def _lag(self) -> Lag | None:
         if self._world_size == 1 or self._record_folder is None:
@@ -184,30 +217,3 @@ class Outputs:
         from steptally.analysis.runs.recent import recent_lag  # it loads numpy
 
         return recent_lag(Path(self._record_folder), self.attempt, self._world_size)
-
-
-class JobOutputs(Outputs):
-    """Under one run id for all the processes that take part."""
-
-    def __init__(
-        self, options: Options, guard: Guard, rank_store: RankStore, log_dir: str = ""
-    ) -> None:
-        self._rank_store = rank_store
-        # With no record there is nothing to share. A checkpoint may bring another id.
-        self._fresh_run = new_run_id() if options.out is False else rank_store.run_id()
-        rank, size = rank_store.rank, rank_store.size
-        super().__init__(
-            options, guard, self._fresh_run, log_dir=log_dir, rank=rank, world_size=size
-        )
-
-    def retire(self) -> None:
-        """The run is over, and a rank that sat it out must not take its id for the next one."""
-        if self._rank == 0:  # for any other, the store may have ended with rank 0
-            self._rank_store.retire(self._fresh_run)
-
-    def check_rank(self, rank_store: RankStore) -> None:
-        if (rank_store.rank, rank_store.size) != (self._rank, self._world_size):
-            self._guard.warn(
-                "measuring began before the processes had joined, so each logs and records as "
-                "rank 0. Make the Tally after init_process_group."
-            )

@@ -5,7 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+from steptally.callbacks.guard import Guard
+
+T = TypeVar("T")
 
 #: Takes the original method, then the arguments of the call.
 Around = Callable[..., Any]
@@ -42,6 +46,15 @@ class Patches:
         else:
             self._undo.callback(vars(owner).pop, name, None)
         setattr(owner, name, wrapped)
+
+    def attach(self, guard: Guard, name: str, feature: Callable[..., T], *args: Any) -> T | None:
+        """Call `feature(patches, *args)`. If it fails, warn, and undo the patches that it made."""
+        own = Patches()
+        self.on_undo(own.undo)
+        attached = guard.call(name, feature, own, *args)
+        if name in guard.failed:
+            own.undo()
+        return attached
 
     def on_undo(self, function: Callable[[], object]) -> None:
         self._undo.callback(function)

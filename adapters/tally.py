@@ -10,15 +10,10 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, TypeVar
 
+from steptally.adapters.iterables import Batches, Round
 from steptally.adapters.loop import Loop
-from steptally.adapters.turns import Batches, Round
 from steptally.budget import Budget
-from steptally.callbacks.aggregator import Aggregator
-from steptally.callbacks.guard import MEASURING
-from steptally.callbacks.options import Part
 from steptally.callbacks.timers import Timer, Timers
-from steptally.counts import ParamCount
-from steptally.rows import Start
 
 T = TypeVar("T", bound="LoopTally")
 
@@ -37,9 +32,9 @@ class _Detached:
 
 
 class LoopTally:
-    _loop: Loop[Any]
+    _loop: Loop
 
-    def __init__(self, loop: Loop[Any]) -> None:
+    def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._process = os.getpid()
         self._timers = Timers(loop.recorder)
@@ -99,19 +94,7 @@ class LoopTally:
 
         A metric that could not be measured is absent, and `notes` says why.
         """
-        loop = self._loop
-        loop.measure(lambda meter: meter.recorder.collect())
-        if loop.aggregator is not None and MEASURING not in loop.guard.failed:
-            return loop.aggregator.summary()
-        aggregator = Aggregator(Part.WEIGHTS, loop.guard)
-        aggregator.add(Start(loop.step_counter.position.steps))
-        if (count := self._count()) is not None:
-            aggregator.add(count)
-        return aggregator.summary()
-
-    def _count(self) -> ParamCount | None:
-        """For a summary without a meter."""
-        return None
+        return self._loop.summary()
 
     def close(self) -> None:
         """End the run, as leaving the `with` block does. Otherwise it ends with the process."""
@@ -123,7 +106,7 @@ class LoopTally:
             self._loop.close(completed)
 
     def _close_at_exit(self) -> None:
-        if self._loop.meter is not None:
+        if self._loop.run.is_open:
             self._close(completed=not hasattr(sys, "last_value"))  # set by an uncaught exception
 
     def __deepcopy__(self: T, memo: Any) -> T:

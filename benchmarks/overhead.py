@@ -15,10 +15,11 @@ import sys
 
 from overhead_runs import cases, gpu_cases
 from overhead_runs.figures import HEAD
-from steptally.callbacks.backend import processor
+from steptally.callbacks.flops.measured_peak import processor
 
 ON_A_CPU = {
     "tiny": cases.tiny,
+    "calls": cases.calls,
     "jax": cases.busy_jax,
     "sd": cases.example,
     "known": cases.known_step,

@@ -49,7 +49,7 @@ def measurements_for(parts: Part) -> dict[str, Measurement]:
 
 
 class Aggregator:
-    """Each measurement, each logger and the record can fail alone, and the rest go on.
+    """Feeds rows to the measurements, the record and the loggers. Each of them fails alone.
 
     Any thread may `add` a span and `flush`.
     """
@@ -66,8 +66,9 @@ class Aggregator:
         self.record = record
         self.gauges = declared_gauges()
         self._measurements = measurements_for(parts)
-        self._symptoms = Evidence()
+        self._evidence = Evidence()
         self._held: list[Step] = []  #: until the measurements are asked, or another row comes
+        self._unwritten: list[Step] = []
         self._loggers = dict(loggers or {})
         self._steps = 0
         self._unlogged: Step | None = None
@@ -75,27 +76,43 @@ class Aggregator:
         self._lock = threading.RLock()
 
     def add(self, row: Row) -> None:
+        if isinstance(row, Step):
+            return self.add_steps([row])
         call = self.guard.call
         with self._lock:
-            if isinstance(row, Step):
-                self._unlogged = row
-                self._held.append(row)
+            if not isinstance(row, Span) or row.pause:  # a phase's place does not matter
+                self._catch_up()
+            if isinstance(row, Start):
+                self._steps, self.gauges = row.step, declared_gauges(row)
+            for name, measurement in self._measurements.items():
+                call(name, measurement.add, row)
+            call(FINDINGS, self._evidence.add, row)
+            if self.record is not None:
+                if not isinstance(row, Start):
+                    self._write_backlog(self.record)
+                call(RECORD, self.record.write, row)
+        return None
+
+    def add_steps(self, steps: list[Step]) -> None:
+        """Take the steps out of this list, in one statement, so that Ctrl-C repeats none."""
+        if steps:
+            with self._lock:
+                self._unlogged = steps[-1]
+                unwritten = [] if self.record is None else self._unwritten + steps
+                self._held, self._unwritten, steps[:] = self._held + steps, unwritten, ()
+                if self.record is not None:
+                    self._write_backlog(self.record)
                 if len(self._held) >= _MOST_HELD:
                     self._catch_up()
-            else:
-                if not isinstance(row, Span) or row.pause:  # a phase's place does not matter
-                    self._catch_up()
-                if isinstance(row, Start):
-                    self._steps, self.gauges = row.step, declared_gauges(row)
-                for name, measurement in self._measurements.items():
-                    call(name, measurement.add, row)
-                call(FINDINGS, self._symptoms.add, row)
-            if self.record is not None:
-                notes = self.guard.notes
-                while self._notes_written < len(notes) and not isinstance(row, Start):
-                    self._notes_written += 1
-                    call(RECORD, self.record.write, Note(notes[self._notes_written - 1]))
-                call(RECORD, self.record.write, row)
+
+    def _write_backlog(self, record: RecordWriter) -> None:
+        notes = self.guard.notes
+        while self._notes_written < len(notes):
+            self._notes_written += 1
+            self.guard.call(RECORD, record.write, Note(notes[self._notes_written - 1]))
+        if self._unwritten:
+            self.guard.call(RECORD, record.write_steps, self._unwritten)
+            del self._unwritten[:]  # they are still there if the record has failed
 
     def measure(self, steps: Sequence[Step]) -> None:
         """Give steps to the measurements alone, as when a record is replayed."""
@@ -103,7 +120,7 @@ class Aggregator:
         self._steps = steps[-1].step
         for name, measurement in self._measurements.items():
             self.guard.call(name, measurement.add_steps, steps, ordinary)
-        self.guard.call(FINDINGS, self._symptoms.add_steps, steps, ordinary)
+        self.guard.call(FINDINGS, self._evidence.add_steps, steps, ordinary)
 
     def _catch_up(self) -> None:
         with self._lock:
@@ -111,9 +128,9 @@ class Aggregator:
                 held, self._held = self._held, []
                 self.measure(held)
 
-    def symptoms(self) -> Evidence | None:
+    def evidence(self) -> Evidence | None:
         self._catch_up()
-        return None if FINDINGS in self.guard.failed else self._symptoms
+        return None if FINDINGS in self.guard.failed else self._evidence
 
     def metrics(self, whole_run: bool) -> dict[str, float]:
         self._catch_up()

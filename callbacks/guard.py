@@ -10,12 +10,14 @@ from steptally.switch import switched_off
 
 T = TypeVar("T")
 
-# The parts that both the recorder and an adapter can switch off.
+# The parts of the measuring that more than one file can switch off.
 TIMING = "timing"
+PHASES = "timing the phases"
 COUNTING = "counting parameters"
 FLOPS = "counting FLOPs"
 PEAKS = "finding the device's peak"
-
+SCALARS = "reading the loss and the optimizers"
+RATES = "reading learning rates"
 COMPILATIONS = "explaining compilations"
 FOLLOWING = "following the run"
 MEASURING = "measuring"
@@ -45,39 +47,37 @@ class Guard:
             warn(text)
 
     def fail(self, part: str, error: Exception) -> None:
-        if part not in self.failed:
-            self.failed.add(part)
-            self.warn(
-                f"{part} failed and is off for the rest of the run; training goes on. "
-                f"{type(error).__name__}: {error}"
-            )
+        if part in self.failed:
+            return
+        self.failed.add(part)
+        cause = f"{type(error).__name__}: {error}"
+        # A name that the framework has moved may stop several parts, and is one piece of news.
+        is_known = isinstance(error, AttributeError) and any(n.endswith(cause) for n in self.notes)
+        say = self.note if is_known else self.warn
+        say(f"{part} failed and is off for the rest of the run; training goes on. {cause}")
 
-    def call(
-        self,
-        part: str,
-        function: Callable[..., T],
-        *args: Any,
-        raises: tuple[type[Exception], ...] = (),
-    ) -> T | None:
-        """The function's result, or None if this part fails now or has failed before."""
+    def call(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
+        """Return the function's result, or None if this part fails now or has failed before."""
         if part in self.failed:
             return None
         try:
             return function(*args)
-        except raises:
-            raise
         except Exception as error:
             self.fail(part, error)
             return None
 
     def follow(self, function: Callable[..., T], *args: Any) -> T | None:
-        """Run a step of keeping count. Where a budget depends on it, its faults are raised."""
+        """Like `call`, for the code that counts steps."""
         if FOLLOWING in self.failed:
             return None
         try:
             return function(*args)
-        except self._fatal:
-            raise
         except Exception as error:
-            self.fail(FOLLOWING, error)
+            self.lose_count(error)
             return None
+
+    def lose_count(self, error: Exception) -> None:
+        """Handle a fault in counting steps. It is raised if a budget depends on the count."""
+        if isinstance(error, self._fatal):
+            raise error
+        self.fail(FOLLOWING, error)

@@ -6,15 +6,14 @@ _SHORTEST, _LONGEST, _SHARE = 2, 200, 20
 
 
 class ReadingSchedule:
-    """Due at the first count and at every other, then a twentieth of the count so far apart."""
+    """Readings are due in step 1 and in every other, then a twentieth of the steps so far apart."""
 
     def __init__(self) -> None:
-        self._count = 0
-        self._next = 1
+        self.due_at = 1
 
-    def tick(self) -> bool:
-        self._count += 1
-        if self._count < self._next:
+    def is_due(self, step: int) -> bool:
+        """Say whether to take a reading in this step. If so, the next one is scheduled."""
+        if step < self.due_at:
             return False
-        self._next += min(max(self._count // _SHARE, _SHORTEST), _LONGEST)
+        self.due_at = step + min(max(step // _SHARE, _SHORTEST), _LONGEST)
         return True

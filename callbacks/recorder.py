@@ -1,33 +1,32 @@
-"""The one object that an adapter reports to. None of its methods raises a measuring fault."""
+"""The recorder: the one object that the hooks of all four adapters report to."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol, SupportsFloat
 
 from steptally import names
 from steptally.callbacks.aggregator import Aggregator
-from steptally.callbacks.backend import Clock, Probe
+from steptally.callbacks.backend import Backend
 from steptally.callbacks.budget.step_counter import StepProgress
-from steptally.callbacks.draft import NO_SCALARS, PendingStep
-from steptally.callbacks.guard import COUNTING, PRINTING, TIMING
+from steptally.callbacks.gauges import GaugeReader
+from steptally.callbacks.guard import COUNTING, PRINTING, SCALARS
 from steptally.callbacks.options import Part, Sync
 from steptally.callbacks.params.stalled_weights import STALLS, PendingSample, StalledWeights
-from steptally.callbacks.reading_schedule import ReadingSchedule
-from steptally.callbacks.tape import Reading, Timeline, host_time
+from steptally.callbacks.pending_step import PendingStep
+from steptally.callbacks.tape import Tape
+from steptally.callbacks.timing.clock import host_time
 from steptally.callbacks.timing.profiling import ProfileWindow
 from steptally.callbacks.timing.spans import UserSpans
 from steptally.counts import ParamCount
 from steptally.flops import Flops
+from steptally.gauges import gauge_fields
 from steptally.position import BatchSize, add_known
-from steptally.rows import Compilation, End, Start
+from steptally.rows import Compilation, End, Start, Step
 
-_SCALARS = "reading the loss and the optimizers"
-_MEMORY = "reading memory"
 #: After an exception the device may never finish, as when another rank has died.
 _PATIENCE_SECONDS = 2.0
 #: Quick steps wait for this long, or until they are this many, and become rows together. Between
@@ -35,87 +34,87 @@ _PATIENCE_SECONDS = 2.0
 _HOLD_SECONDS, _MOST_HELD = 0.1, 64
 
 
-class Recorder:
-    """Turns an adapter's calls into finished rows, in order, without waiting for the device.
+class FlopSource(Protocol):
+    has_compiled: bool
 
-    The calls are `start`; then for each step any number of `lap`, `batch`, `phase` and `pause`,
-    and one `end_step`; then `close`. `rest` and `resume` may come anywhere in between. Only `phase`
-    and `pause` may be called from other threads. Without a clock, the rows have no times.
-    `on_count` hears of the first parameter count and of each change, at once. `fence` is for a
-    clock whose marks lie behind the user's own queued work only once that has been called.
+    def end_step(self) -> Flops | None: ...
+
+
+class Recorder:
+    """Puts what the hooks report on the tape, and passes on finished rows in order.
+
+    The calls are `start`; then for each step any number of `enter`, `leave`, `lap`, `span` and
+    `end_batch`, and one `end_step`; then `close`. None of them waits for the device, unless `sync`
+    asks for it. Only `span` may be called from other threads. `on_count` hears of the first
+    parameter count and of each change, at once.
     """
 
     def __init__(
         self,
         aggregator: Aggregator,
-        clock: Clock | None,
-        probe: Probe,
+        backend: Backend,
         *,
         sync: Sync = "deferred",
         log_every: int = 50,
-        phases: bool = True,
         on_count: Callable[[ParamCount], None] | None = None,
-        fence: Callable[[], None] | None = None,
     ) -> None:
         self.aggregator = aggregator
-        self.spans = UserSpans(aggregator, self.collect, fence)
-        self.window: ProfileWindow | None = (
-            None  #: set before `start`, where steps are to be profiled
-        )
-        self.axis_from = 0  #: where the loggers' x-axis has the first step
-        self._guard = aggregator.guard
-        self._clock = clock
-        self._probe = probe
-        self._wait = sync == "step"
+        self.guard = guard = aggregator.guard
+        self._backend = backend
+        self._tape = Tape(guard)
+        self.spans = UserSpans(self._tape, aggregator, self.collect, backend.fence)
+        self._waits = sync == "step"
         self._log_every = log_every
-        self._phases = phases and clock is not None and not clock.blocking
         self._on_count = on_count
-        self._counting = Part.WEIGHTS in aggregator.parts
-        self._training = Part.TRAINING in aggregator.parts
+        parts, clock = aggregator.parts, backend.clock
+        self._counts, self._reads_scalars = Part.WEIGHTS in parts, Part.TRAINING in parts
+        self._gauges = GaugeReader(backend.gauges if self._reads_scalars else (), guard)
+        # Set these before `start`.
+        self.shows_phases = Part.TIME in parts and clock is not None and not clock.blocking
+        self.flops: FlopSource | None = None
+        self.window: ProfileWindow | None = None
+        self.axis_from = 0  #: where the loggers' x-axis has the first step
         #: None where the weights are not to be sampled.
-        self.stalls = StalledWeights() if self._counting and self._training and clock else None
-        self._timeline: Timeline | None = None
-        self._draft = PendingStep()
-        self._pending: deque[PendingStep] = deque()
-        self._count: ParamCount | None = None
-        self._memory_cadence = ReadingSchedule()
-        self._first = True
-        self._look_closely = True
-        self._axis = -1
+        self.stalls = StalledWeights() if self._counts and self._reads_scalars and clock else None
+        self.steps = 0  #: that have ended in this attempt
+        self.is_profiling = False
         self._start = Start()
+        self._count: ParamCount | None = None
+        self._axis = -1
+        self.phases = [names.OTHER]  #: those that the host is in, the innermost last
+        self._step = PendingStep(flags=(names.WARMUP,))
+        self._at_step_end: list[Callable[[int], None]] = []
+        self._looks_closely = True
+        self._rows: list[Step] = []
+        self._awaited: PendingStep | None = None  #: the latest that someone waits for
+        self.before_close: list[Callable[[bool], None]] = []  #: each is told if the run completed
         self._collecting = False
-        self._collect_at = 0.0
-        self._awaited: PendingStep | None = (
-            None  #: the latest that someone waits for, until it is a row
-        )
+        self._collect_after_step, self._collect_at = _MOST_HELD, 0.0
 
     def start(
         self,
         start: Start,
         axis: int | None = None,
-        resting: bool = False,
+        outside_loop: bool = False,
         thread: threading.Thread | None = None,
     ) -> None:
         """Start the clock. `axis` is the first place on the loggers' x-axis, if not the step.
 
         `thread` is the one that trains, if that is not the caller.
         """
-        thread = thread or threading.current_thread()
+        thread, clock = thread or threading.current_thread(), self._backend.clock
         count = self._recount(started=False)
         self._start, origin = Start(wall_time=time.time()), host_time()
-        if self._clock is not None:
-            self._timeline = self._guard.call(
-                TIMING, Timeline, self._clock, origin, resting, thread.name
+        self._tape.start(clock, origin, outside_loop, thread.name)
+        if clock is not None and clock.blocking and Part.TIME in self.aggregator.parts:
+            self.guard.note(
+                "time/<phase> is absent: this device is timed by waiting for it after each "
+                "step, which does not show when it finished a phase."
             )
-            if self._clock.blocking and Part.TIME in self.aggregator.parts:
-                self._guard.note(
-                    "time/<phase> is absent: this device is timed by waiting for it after each "
-                    "step, which does not show when it finished a phase."
-                )
         self._set_start(start, axis)
         if count is not None:
             self.aggregator.add(count)
-        self.spans.start(self._timeline, origin, resting, thread.ident)
+        self.spans.start(origin, thread.ident)
         self._reach_first_step()
 
     def restart(self, start: Start) -> None:
@@ -127,36 +126,58 @@ class Recorder:
         self._axis = (start.step if axis is None else axis) - 1
         named = tuple(str(part.name).lower() for part in Part if part in self.aggregator.parts)
         parts = None if self.aggregator.parts == Part.ALL else named
-        self._start = start._replace(wall_time=self._start.wall_time, parts=parts)
+        self._start = start._replace(
+            wall_time=self._start.wall_time, parts=parts, gauges=self._gauges.declared
+        )
         self.aggregator.add(self._start)
 
     def _reach_first_step(self) -> None:
-        """A profile of the first steps leaves out the rest before them."""
-        if self.window is not None and self._first and not self.spans.resting:
-            self.window.reach(self._start.step)
+        """A profile of the first steps leaves out the time before the loop."""
+        if self.window is not None and not self.steps and not self.spans.outside_loop:
+            self.is_profiling = self.window.reach(self._start.step)
 
-    def rest(self) -> None:
-        """The program has left its loop. Until `resume`, time belongs to no step."""
-        self.spans.set_resting(True)
+    def exit_loop(self) -> None:
+        """The program has left its loop. Until `enter_loop`, time belongs to no step."""
+        del self.phases[1:]
+        self.spans.set_outside_loop(True)
 
-    def resume(self) -> None:
-        if self.spans.resting:
-            self.spans.set_resting(False)
+    def enter_loop(self) -> None:
+        if self.spans.outside_loop:
+            self.spans.set_outside_loop(False)
             self._reach_first_step()
 
     def lap(self, phase: str) -> None:
-        """Name the time since the previous lap. In a pause or a rest, this does nothing."""
-        timeline = self._timeline
-        if timeline is not None and timeline.lapping:
-            try:  # spelled out, because this runs ten times a step
-                timeline.unread.append((timeline.clock.mark(), phase, timeline.inside, None))
+        """Name the time since the previous lap. In a pause or outside the loop, do nothing."""
+        tape: Any = self._tape
+        if tape.takes_laps:
+            try:  # Spelled out here and below, because this runs ten times a step.
+                tape.entries.append((tape.clock.mark(), phase))
             except Exception as error:
-                self._guard.fail(TIMING, error)
-                self._timeline = None
+                tape.stop_timing(error)
 
-    @property
-    def is_profiling(self) -> bool:
-        return self.window is not None and self.window.is_open
+    def enter(self, phase: str, ended: str | None = None) -> None:
+        """Begin a phase. The time up to here goes to `ended`, or else to the phase around it."""
+        tape: Any = self._tape
+        if tape.takes_laps:
+            try:
+                tape.entries.append((tape.clock.mark(), ended or self.phases[-1]))
+            except Exception as error:
+                tape.stop_timing(error)
+        self.phases.append(phase)
+        if self.is_profiling:
+            self.enter_range(phase)
+
+    def leave(self) -> None:
+        """End the innermost phase."""
+        if self.is_profiling:
+            self.leave_range()
+        tape: Any = self._tape
+        phase = self.phases.pop() if len(self.phases) > 1 else names.OTHER
+        if tape.takes_laps:
+            try:
+                tape.entries.append((tape.clock.mark(), phase))
+            except Exception as error:
+                tape.stop_timing(error)
 
     def enter_range(self, name: str) -> None:
         """Name the host's time from here on, if a profiler is running."""
@@ -167,22 +188,13 @@ class Recorder:
         if self.window is not None:
             self.window.leave()
 
-    def phase(
-        self, name: str, parent: str | None = None
-    ) -> contextlib.AbstractContextManager[None]:
-        """A stretch that the user names, also as a decorator. It lies over the laps.
-
-        `parent` is the phase that it lies under, where that runs in another thread or process.
-        """
-        return self.span(name, False, parent)
-
-    def pause(self, name: str) -> contextlib.AbstractContextManager[None]:
-        """Time that belongs to no step. In another thread the step goes on, so it is a phase."""
-        return self.span(name, True)
-
     @contextlib.contextmanager
-    def span(self, name: str, pause: bool, parent: str | None = None) -> Iterator[None]:
-        """A pause or a phase."""
+    def span(self, name: str, pause: bool = False, parent: str | None = None) -> Iterator[None]:
+        """Time a phase of the user's, which lies over the standard ones, or pause the step's time.
+
+        In another thread the step goes on, so there a pause is a phase. `parent` is the phase that
+        this one lies under, where that runs in another thread or process.
+        """
         name, parent = str(name), None if parent is None else str(parent)
         if not self.spans.in_training_thread:
             with self.spans.on_host(name, parent):
@@ -196,29 +208,27 @@ class Recorder:
             self.leave_range()
             self.spans.end(span)
 
-    def batch(self, size: BatchSize, loss: Any = None, loss_scale: float = 1.0) -> None:
-        """A batch has been trained on. Its loss, still on the device, is `loss * loss_scale`."""
-        draft = self._draft
-        draft.batches += 1
-        if draft.batches == 1:
-            draft.samples, draft.tokens = size
-        else:
-            draft.samples = add_known(draft.samples, size.samples)
-            draft.tokens = add_known(draft.tokens, size.tokens)
-        if loss is not None:
-            self.loss(loss, loss_scale)
+    def add_loss(self, loss: Any, factor: float = 1.0) -> None:
+        """Add `loss * factor` to the losses whose mean is the step's. It may be on the device."""
+        if self._reads_scalars and SCALARS not in self.guard.failed:
+            try:
+                if (fetched := self._backend.fetch(loss)) is not None:
+                    self._step.losses += ((fetched, factor),)
+            except Exception as error:
+                self.guard.fail(SCALARS, error)
 
-    def loss(self, loss: Any, scale: float = 1.0) -> None:
-        """One of the losses whose mean is the step's."""
-        if self._training and loss is not None:
-            fetched = self._guard.call(_SCALARS, self._probe.fetch, loss)
-            if fetched is not None:
-                self._draft.losses += ((fetched, scale),)
+    def add_gradient_norm(self, optimizer: object, norm: SupportsFloat) -> None:
+        """Keep an optimizer's latest norm in this step. It has been fetched."""
+        self._step.norms = {**(self._step.norms or {}), optimizer: norm}
+
+    def add_weight_sample(self, sample: PendingSample) -> None:
+        """Keep a sample of the weights, to be read once the device has finished this step."""
+        self._step.weight_samples += (sample,)
 
     def flag(self, flag: str) -> None:
         """Keep this step out of the averages."""
-        if flag not in self._draft.flags:
-            self._draft.flags += (flag,)
+        if flag not in self._step.flags:
+            self._step.flags += (flag,)
 
     def compiled(self, compilation: Compilation | None = None) -> None:
         """Something was compiled during this step."""
@@ -226,155 +236,158 @@ class Recorder:
         if compilation is not None:
             self.aggregator.add(compilation)
 
-    def sample(self, look: PendingSample) -> None:
-        """A look at the weights has been queued, and can be read after this step."""
-        self._draft.looks += (look,)
-
     def untimed(self, why: str) -> None:
         """The clock has not seen this step's work, so it would give the time to queue that."""
-        self._draft.timed = False
-        self._guard.note(why)
+        self._step.is_timed = False
+        self.guard.note(why)
+
+    def stop_timing(self, fault: Exception) -> None:
+        """The clock can no longer follow the device, so no later step gets a time."""
+        self._tape.stop_timing(fault)
 
     def look_closely(self) -> None:
-        """Check the parameter count after the next step: layers tend to thaw between epochs."""
-        self._look_closely = True
+        """Check the parameter count at the end of this step, as is done in each logged one."""
+        self._looks_closely = True
+
+    def at_step_end(self, action: Callable[[int], None]) -> None:
+        """Call `action` once, with the step's number, as this step ends."""
+        if action not in self._at_step_end:
+            self._at_step_end.append(action)
+
+    def end_batch(self, size: BatchSize) -> None:
+        """A batch has been trained on. Any phase that an error left open ends with it."""
+        del self.phases[1:]
+        step = self._step
+        if step.batches:
+            size = BatchSize(*map(add_known, (step.samples, step.tokens), size))
+        step.batches += 1
+        step.samples, step.tokens = size
 
     def end_step(
-        self,
-        standing: StepProgress,
-        axis: int | None = None,
-        validations_left: int | None = 0,
-        flops: Flops | None = None,
+        self, progress: StepProgress, axis: int | None = None, validations_left: int | None = 0
     ) -> None:
         """The step's work has been queued. By default its place on the x-axis is its index."""
-        if (window := self.window) is not None and window.is_open:
+        step = self._step
+        if self._at_step_end:
+            actions, self._at_step_end = self._at_step_end, []
+            for action in actions:
+                action(progress.step)
+        if self.flops is not None:
+            step.flops = self.flops.end_step()
+        if self.is_profiling:
             self.flag(names.PROFILE)
-        draft, self._draft = self._draft, PendingStep()
-        axis, every = standing.step - 1 if axis is None else axis, self._log_every
-        draft.standing, draft.axis = standing, axis + self.axis_from
-        draft.validations_left, draft.flops = validations_left, flops
-        if standing.steps_left == 0 or (every and (axis + 1) // every > (self._axis + 1) // every):
-            draft.log = True
-        self._axis = axis
-        self._ask_probe(draft)
-        draft.beside = self.spans.end_step()
-        self._pending.append(draft)  # first, or Ctrl-C could leave a mark with no draft
-        if self._timeline is not None:
-            draft.mark = self._guard.call(TIMING, self._timeline.end_step)
-        if draft.log or draft.looks or draft.flags or self._wait:
-            self._awaited = draft
-        is_due = len(self._pending) >= _MOST_HELD or time.monotonic() >= self._collect_at
-        if is_due or self._awaited is not None:
-            self.collect(self._wait)
-        if window is not None:
-            window.reach(standing.step)
-
-    def _ask_probe(self, draft: PendingStep) -> None:
-        call, probe, first = self._guard.call, self._probe, self._first
-        thorough = draft.log or self._look_closely
-        self._first = self._look_closely = False
-        if first:
-            draft.flags = (names.WARMUP, *draft.flags)
-        if self._counting and (first or call(COUNTING, probe.changed, thorough)):
-            draft.count = self._recount(started=True)
-        if self._training:
-            draft.rates = call(_SCALARS, probe.learning_rates)
-            draft.norms = call(_SCALARS, probe.gradient_norms)
-            if thorough:
-                draft.peak_memory = call(_MEMORY, probe.peak_memory)
-            if self._memory_cadence.tick() and (memory := call(_MEMORY, probe.memory)):
-                draft.memory = memory
+        axis, every = progress.step - 1 if axis is None else axis, self._log_every
+        step.progress, step.validations_left = progress, validations_left
+        step.is_logged = progress.steps_left == 0 or (
+            every > 0 and (axis + 1) // every > (self._axis + 1) // every
+        )
+        step.axis, self._axis = axis + self.axis_from, axis
+        self.steps = steps = self.steps + 1
+        if closely := step.is_logged or self._looks_closely:
+            self._looks_closely, self.spans.has_stepped = False, True
+            step.count = self._recount(started=True)
+        if closely or steps >= self._gauges.due_at:
+            step.readings = self._gauges.read(steps, closely)
+        if self._reads_scalars:
+            step.rates = self._backend.learning_rates.copy()
+        if self.spans.threads_phases:
+            step.threads_phases = self.spans.take_threads_phases()
+        self._step = PendingStep()
+        self._tape.append(step)
+        if step.is_logged or step.weight_samples or step.flags or self._waits:
+            self._awaited = step
+        if (
+            self._awaited is not None
+            or steps >= self._collect_after_step
+            or time.monotonic() >= self._collect_at
+        ):
+            self.collect(self._waits)
+        if self.window is not None:
+            self.is_profiling = self.window.reach(progress.step)
 
     def _recount(self, started: bool) -> ParamCount | None:
-        """The count, if it is news."""
-        count = self._guard.call(COUNTING, self._probe.count, started) if self._counting else None
+        """Recount the parameters. Returns None if nothing changed."""
+        if not self._counts:
+            return None
+        count = self.guard.call(COUNTING, self._backend.count_params, started)
         if count is None or count == self._count:
             return None
         self._count = count
         if self._on_count is not None:
-            self._guard.call(PRINTING, self._on_count, count)
+            self.guard.call(PRINTING, self._on_count, count)
         return count
 
     def collect(self, wait: bool = False) -> None:
-        """Pass on the steps and spans that the device has finished; with `wait`, all steps."""
+        """Pass on the steps and spans that the device has finished; with `wait`, all of them."""
         if self._collecting:  # a logger of the user's has opened a phase
             return
         self._collecting, self._collect_at = True, time.monotonic() + _HOLD_SECONDS
+        self._collect_after_step = self.steps + _MOST_HELD
+        done, rows, aggregator = self._tape.done, self._rows, self.aggregator
         try:
-            if self._timeline is not None:
-                self._read(self._timeline, wait)
-            while self._pending and self._timeline is None:
-                self._finish(self._pending.popleft(), None)
+            self._tape.read(wait)
+            while done:
+                if not isinstance(step := done.popleft(), PendingStep):
+                    aggregator.add_steps(rows)
+                    aggregator.add(step)
+                    continue
+                if step.count is not None:
+                    aggregator.add_steps(rows)
+                    aggregator.add(step.count)
+                rows.append(row := step.row(self.shows_phases, self.guard))
+                if step.times is None:  # nothing shows when a sample has arrived
+                    self.stalls = None
+                elif self.stalls is not None and (self.stalls.needs_steps or step.weight_samples):
+                    for stall in (
+                        self.guard.call(STALLS, self.stalls.add, row, step.weight_samples) or ()
+                    ):
+                        aggregator.add_steps(rows)
+                        aggregator.add(stall)
+                if step is self._awaited:
+                    self._awaited = None
+                if step.is_logged:
+                    aggregator.add_steps(rows)
+                    aggregator.log()
+            if rows:
+                aggregator.add_steps(rows)
         finally:
             self._collecting = False
 
-    def _read(self, timeline: Timeline, wait: bool) -> None:
-        if wait and self._pending:
-            self._guard.call(TIMING, timeline.clock.wait, self._pending[-1].mark)
-        self._guard.call(TIMING, timeline.read)
-        while timeline.done:
-            if isinstance(done := timeline.done[0], Reading):
-                draft = self._pending[0]
-                # Ctrl-C could part two calls, and give each later step the time of the next.
-                del timeline.done[0], self._pending[0]
-                self._finish(draft, done)
-            else:
-                del timeline.done[0]
-                self.aggregator.add(done)
-        if TIMING in self._guard.failed:
-            self._timeline = None
-
-    def _finish(self, draft: PendingStep, reading: Reading | None) -> None:
-        # With no reading, a copy from the device may still be under way.
-        scalars = self._guard.call(_SCALARS, draft.scalars, reading is not None) or NO_SCALARS
-        if draft.count is not None:
-            self.aggregator.add(draft.count)
-        step = draft.row(reading, self._phases, scalars)
-        self.aggregator.add(step)
-        if reading is None:  # nothing shows when a look has arrived
-            self.stalls = None
-        elif self.stalls is not None:
-            for stall in self._guard.call(STALLS, self.stalls.add, step, draft.looks) or ():
-                self.aggregator.add(stall)
-        if draft is self._awaited:
-            self._awaited = None
-        if draft.log:
-            self.aggregator.log()
+    def abandon(self) -> None:
+        """No more steps will be reported, so no more laps must pile up on the tape."""
+        self._tape.stop_laps()
 
     def close(self, completed: bool = True) -> None:
         """Finish every step, log what is left, and close the record."""
-        call = self._guard.call
+        tape, aggregator = self._tape, self.aggregator
+        for action in self.before_close:
+            action(completed)
         if self.window is not None:
+            self.is_profiling = False
             self.window.close()
-        end = self._run_out(completed)
-        if self._pending:
-            self._guard.note("the last steps have no times: the device did not finish them.")
-        self._timeline = None
+        end = self._read_last_marks(completed)
+        if any(isinstance(event, PendingStep) for _, event in tape.entries):
+            self.guard.note("the last steps have no times: the device did not finish them.")
+        tape.stop_timing()
         self.spans.close()
         self.collect()
-        memory = call(_MEMORY, self._probe.peak_memory) if self._training else None
+        readings = self._gauges.read_logged()
         # An exception can leave the model in the middle of a step, with layers toggled off.
-        if completed and self._counting and call(COUNTING, self._probe.changed, True):
-            count = self._recount(started=True)
-            if count is not None:
-                self.aggregator.add(count)
+        if completed and (count := self._recount(started=True)) is not None:
+            aggregator.add(count)
         if self.stalls is not None:
-            looks = () if end is None else self._draft.looks
-            for stall in call(STALLS, self.stalls.close, looks) or ():
-                self.aggregator.add(stall)
-        self.aggregator.add(End(completed, end, memory))
-        self.aggregator.close()
+            samples = () if end is None else self._step.weight_samples
+            for stall in self.guard.call(STALLS, self.stalls.close, samples) or ():
+                aggregator.add(stall)
+        aggregator.add(End(completed, end, **gauge_fields(readings, End)))
+        aggregator.close()
 
-    def _run_out(self, wait: bool) -> float | None:
-        """Read the last marks, and give the time at which the run ends."""
-        if (timeline := self._timeline) is None:
-            return None
-        self._guard.call(TIMING, timeline.stamp, None)
-        if wait:
-            self._guard.call(TIMING, timeline.wait)
-        self.collect()
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while self._timeline is not None and timeline.unread and time.monotonic() < deadline:
+    def _read_last_marks(self, wait: bool) -> float | None:
+        """Return the time at which the run ends, if the device gets there."""
+        tape, deadline = self._tape, time.monotonic() + _PATIENCE_SECONDS
+        tape.append(None)
+        self.collect(wait)
+        while tape.clock is not None and tape.entries and time.monotonic() < deadline:
             time.sleep(0.01)
             self.collect()
-        return None if self._timeline is None or timeline.unread else timeline.now
+        return None if tape.clock is None or tape.entries else tape.now

@@ -11,7 +11,7 @@ from steptally.counts import ParamCount
 from steptally.flops import TERA
 from steptally.gauges import MEMORY_GAUGES
 from steptally.rows import GaugeInfo
-from steptally.text import figure, flop, printable, quantity, seconds
+from steptally.text import aligned, figure, flop, percent, printable, quantity, seconds
 
 Line = tuple[str, str, str]
 
@@ -19,17 +19,12 @@ _MODULES_SHOWN = 6
 
 
 def table(title: str, lines: list[Line]) -> str:
-    lines = [(printable(label), value, remark) for label, value, remark in lines]
-    left = max((len(line[0]) for line in lines), default=0)
-    right = max((len(line[1]) for line in lines), default=0)
-    body = (f"  {a:<{left}}  {b:>{right}}  {c}".rstrip() for a, b, c in lines)
-    return "\n".join([f"steptally: {title}", *body])
+    return "\n".join([f"steptally: {title}", *aligned(lines, left=(0, 2))])
 
 
 def share(part: float, whole: float) -> str:
-    if not whole:
-        return ""
-    return f"{'<0.1%':>6}" if 0 < part / whole < 0.001 else f"{part / whole:6.1%}"
+    """Format a percentage, padded so that several line up in a column of remarks."""
+    return percent(part, whole).rjust(6) if whole else ""
 
 
 def parameter_lines(count: ParamCount) -> list[Line]:
@@ -83,10 +78,7 @@ def note_text(note: str, mark: str = "  note: ") -> str:
 
 def throughput_lines(summary: Mapping[str, Any]) -> list[Line]:
     lines = []
-    for total, rate in (
-        (names.SAMPLES, names.SAMPLES_PER_SECOND),
-        (names.TOKENS, names.TOKENS_PER_SECOND),
-    ):
+    for total, rate in names.RATES.items():
         if total in summary or rate in summary:
             per_second = f"{figure(summary[rate])} per second" if rate in summary else ""
             lines.append((total, f"{summary[total]:,}" if total in summary else "", per_second))
@@ -104,9 +96,9 @@ def flop_lines(summary: Mapping[str, Any]) -> list[Line]:
     if len(modules) > 1:
         lines += [(f"  {name}", flop(flops), share(flops, total)) for name, flops in modules]
     if (mfu := summary.get(names.MFU)) is not None:
-        lines.append(("MFU", share(mfu, 1).strip(), "of the peak"))
+        lines.append(("MFU", percent(mfu), "of the peak"))
         if (hfu := summary.get(names.HFU, mfu)) != mfu:
-            lines.append(("HFU", share(hfu, 1).strip(), "with recomputation"))
+            lines.append(("HFU", percent(hfu), "with recomputation"))
     return lines
 
 

@@ -1,4 +1,4 @@
-"""Marks on a device's queue, and the times that they turn into once the device has got there."""
+"""The tape: marks in a device's queue, which turn into times once the device has passed them."""
 
 from __future__ import annotations
 
@@ -8,26 +8,28 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from steptally import names
-from steptally.callbacks.backend import Clock, HostClock
+from steptally.callbacks.guard import TIMING, Guard
+from steptally.callbacks.pending_step import PendingStep
+from steptally.callbacks.timing.clock import Clock
 from steptally.rows import Span
-
-host_time = HostClock().mark
 
 
 @dataclass(eq=False, slots=True)
 class OpenSpan:
+    """A pause, or a phase of the user's. It is on the tape twice: where it starts, and ends."""
+
     name: str
     pause: bool
     parent: str | None
-    resting: bool
+    outside_loop: bool
     metric: str  #: its name among a step's `user_phases`
-    start: float | None = None
+    start: float = 0.0
     time: float = 0.0
 
 
 @dataclass(eq=False, slots=True)
 class Moment:
-    """A point in the program that a timer holds on to. Both times are on the host's clock."""
+    """A point at which a timer was started, stopped or read. Both times are on the host's clock."""
 
     host: float  #: when the host was there
     device: float | None = None  #: when the device was, once its mark has been read
@@ -35,14 +37,14 @@ class Moment:
 
 
 class Interval(NamedTuple):
-    """From a timer's start to its stop."""
+    """The time from a timer's start to its stop."""
 
     name: str
     first: Moment
     last: Moment
 
     def bounds(self) -> tuple[float, float]:
-        """On the device's time, but for an end that the device did not see."""
+        """Return the device's times, or the host's for an end that the device did not see."""
         first, last = self.first, self.last
         end = last.host if last.device is None else last.device
         start = first.host if first.device is None or first.device > end else first.device
@@ -54,153 +56,172 @@ class Interval(NamedTuple):
         return Span(self.name, False, parent, start - origin, end - origin, time, thread, True)
 
 
-class _Border(enum.Enum):
-    STEP = enum.auto()
-    REST = enum.auto()
-    RESUME = enum.auto()
+class _Loop(enum.Enum):
+    ENTER = enum.auto()
+    EXIT = enum.auto()
 
 
-_STEP = _Border.STEP  # an enum is slow to look into
-_Ending = OpenSpan | Moment | Interval | _Border
-
-#: A mark, the phase that it ends (None: that of the next lap), the spans open up to it, and what
-#: else ends at it. A plain tuple, since a step makes ten of them.
-Lap = tuple[Any, str | None, tuple[OpenSpan, ...], _Ending | None]
+#: What happened at a mark. Text is a lap: it names the phase of the time since the previous lap.
+Event = str | PendingStep | OpenSpan | Moment | Interval | _Loop | None
 
 
-class Reading(NamedTuple):
-    """The times of one step."""
+class Tape:
+    """The training thread appends `(mark, event)` to `entries`, and `read` moves them to `done`.
 
-    start: float
-    end: float
-    phases: dict[str, float]
-    user_phases: dict[str, float]
-    rest: float
-
-
-class Timeline:
-    """Every moment belongs to one lap, so phases, pauses and rests add up to the wall time.
-
-    The recorder adds the plain laps to `unread` itself, while `lapping`, which saves a call each.
-    It serves the training thread alone. `origin` is the host's time as it is made.
+    Every moment lies between two marks, so phases, pauses and the time outside the loop add up to
+    the wall time. With no clock, or once it has failed, steps pass through with no times.
     """
 
-    def __init__(self, clock: Clock, origin: float, resting: bool, thread: str) -> None:
-        self.clock = clock
-        self.unread: deque[Lap] = deque()
-        self.done: deque[Span | Reading] = deque()  #: in order, for the recorder to take
+    def __init__(self, guard: Guard) -> None:
+        self.clock: Clock | None = None
+        self.entries: deque[tuple[Any, Event]] = deque()
+        self.done: deque[Span | PendingStep] = deque()
         self.now = 0.0  #: the time of the last mark that has been read
-        self._origin = origin
-        self._thread = thread
+        self._guard = guard
+        self._origin, self._thread = 0.0, ""
         # Where the host is.
-        self.inside: tuple[OpenSpan, ...] = ()
-        self._resting = resting
-        self._set_state()
+        self.outside_loop = self.in_step = self.takes_laps = self._has_stopped = False
+        self._open: tuple[OpenSpan, ...] = ()
         # Where the device is, as far as has been read.
-        self._read_mark = clock.mark()
-        self._read_resting = resting
-        self._in_read = False
-        self._step_start = self._unnamed = self._rest = 0.0
+        self._read_mark: Any = None
+        self._read_open: list[OpenSpan] = []
+        self._read_outside_loop = self._in_read = False
+        self._step_start = self._unnamed = self._outside_time = 0.0
         self._phases: dict[str, float] = {}
         self._user_phases: dict[str, float] = {}
 
-    def _set_state(self) -> None:
-        self.in_step = not (self._resting or any(span.pause for span in self.inside))
-        self.lapping = self.in_step and not self.clock.blocking
+    def start(self, clock: Clock | None, origin: float, outside_loop: bool, thread: str) -> None:
+        """Make the first mark. `origin` is the host's time now."""
+        self._origin, self._thread = origin, thread
+        self.outside_loop = self._read_outside_loop = outside_loop
+        if clock is not None:
+            self._read_mark = self._guard.call(TIMING, clock.mark)
+        self.clock = None if TIMING in self._guard.failed else clock
+        self._set_state()
 
-    def _mark(self, phase: str | None, ending: _Ending | None) -> Any:
-        mark = self.clock.mark()
-        self.unread.append((mark, phase, self.inside, ending))
-        return mark
+    def stop_timing(self, fault: Exception | None = None) -> None:
+        self.clock = None
+        self._set_state()
+        if fault is not None:
+            self._guard.fail(TIMING, fault)
+
+    def stop_laps(self) -> None:
+        self._has_stopped, self.takes_laps = True, False
+
+    def _set_state(self) -> None:
+        clock, paused = self.clock, any(span.pause for span in self._open)
+        self.in_step = clock is not None and not (self.outside_loop or paused)
+        is_free = clock is not None and not clock.blocking
+        self.takes_laps = self.in_step and is_free and not self._has_stopped
+
+    def append(self, event: Event) -> None:
+        mark = None
+        if self.clock is not None:
+            try:
+                mark = self.clock.mark()
+            except Exception as error:
+                self.stop_timing(error)
+        self.entries.append((mark, event))
 
     @property
     def innermost(self) -> str | None:
-        return self.inside[-1].name if self.inside else None
+        return self._open[-1].name if self._open else None
 
     def open(self, name: str, pause: bool, parent: str | None) -> OpenSpan | None:
-        if self.clock.blocking and self.in_step and not pause:
+        if self.in_step and not (self.takes_laps or pause):  # the mark would wait for the device
             return None
         parent = self.innermost if parent is None else parent
-        span = OpenSpan(name, pause, parent, self._resting, names.user_phase(name))
-        self._mark(None, None)
-        self.inside += (span,)
+        self.append(
+            span := OpenSpan(name, pause, parent, self.outside_loop, names.user_phase(name))
+        )
+        self._open += (span,)
         if pause:
             self._set_state()
         return span
 
     def close(self, span: OpenSpan) -> None:
-        self._mark(None, span)
-        self.inside = tuple(other for other in self.inside if other is not span)
+        self.append(span)
+        self._open = tuple(other for other in self._open if other is not span)
         if span.pause:
             self._set_state()
 
-    def set_resting(self, resting: bool) -> None:
-        # What the loop did just before a rest is no part of the first lap after it.
-        self._mark(names.OTHER if resting else None, _Border.REST if resting else _Border.RESUME)
-        self._resting = resting
+    def set_outside_loop(self, outside: bool) -> None:
+        if outside:  # what the loop did just now is no part of the first lap after its return
+            self.append(names.OTHER)
+        self.append(_Loop.EXIT if outside else _Loop.ENTER)
+        self.outside_loop = outside
         self._set_state()
 
-    def stamp(self, ending: Moment | Interval | None) -> Any:
-        """Mark a point that leaves the laps around it as they are."""
-        return self._mark(None, ending)
-
-    def end_step(self) -> Any:
-        return self._mark(names.OTHER, _STEP)
-
-    def wait(self) -> None:
-        """Block until every mark can be read."""
-        if self.unread:
-            self.clock.wait(self.unread[-1][0])
-
-    def read(self) -> None:
-        """Turn the marks that the device has passed into times. Never blocks."""
+    def read(self, wait: bool = False) -> None:
+        """Read the entries that the device has passed; with `wait`, block until that is all."""
+        entries = self.entries
         if self._in_read:  # half a lap has been added, so every later time would be wrong
-            raise RuntimeError("an interrupt cut into the reading of a step's times.")
-        elapsed, unread, self._in_read = self.clock.elapsed, self.unread, True
-        while unread and (seconds := elapsed(self._read_mark, unread[0][0])) is not None:
-            self._read_mark, phase, inside, ending = unread.popleft()
-            if not (inside and self._charge(inside, seconds)):
-                if self._read_resting:
-                    self._rest += seconds
-                else:
-                    self._unnamed += seconds
-            self.now += seconds
-            if phase is not None:
-                self._phases[phase] = self._phases.get(phase, 0.0) + self._unnamed
-                self._unnamed = 0.0
-            if ending is not None:
-                self._end(ending)
-        self._in_read = False
+            self._in_read = False
+            self.stop_timing(RuntimeError("an interrupt cut into the reading of a step's times."))
+        if (clock := self.clock) is not None and entries:
+            try:
+                if wait:
+                    clock.wait(entries[-1][0])
+                self._in_read = True
+                self._read_times(clock)
+            except Exception as error:
+                self.stop_timing(error)
+            self._in_read = False
+        while self.clock is None and entries:
+            if isinstance(event := entries.popleft()[1], PendingStep):
+                self.done.append(event)
 
-    def _charge(self, inside: tuple[OpenSpan, ...], seconds: float) -> bool:
-        """Add a lap to the spans around it, and say whether it was paused."""
-        for span in inside:
-            if span.start is None:
-                span.start = self.now
-        for span in reversed(inside):
+    def _read_times(self, clock: Clock) -> None:
+        entries, elapsed, spans = self.entries, clock.elapsed, self._read_open
+        last, now, unnamed, phases = self._read_mark, self.now, self._unnamed, self._phases
+        while entries:
+            mark, event = entries[0]
+            if (seconds := elapsed(last, mark)) is None:
+                break
+            del entries[0]
+            last, now = mark, now + seconds
+            if not (spans and self._add_to_spans(seconds)):
+                if self._read_outside_loop:
+                    self._outside_time += seconds
+                else:
+                    unnamed += seconds
+            if type(event) is str:
+                phases[event] = phases.get(event, 0.0) + unnamed
+                unnamed = 0.0
+            elif type(event) is PendingStep:
+                phases[names.OTHER] = phases.get(names.OTHER, 0.0) + unnamed
+                event.times = (self._step_start, now, phases, self._user_phases, self._outside_time)
+                self.done.append(event)
+                self._step_start, self._user_phases, self._outside_time = now, {}, 0.0
+                unnamed, phases = 0.0, {}
+            else:
+                self._read_event(event, now)
+        self._read_mark, self.now, self._unnamed, self._phases = last, now, unnamed, phases
+
+    def _add_to_spans(self, seconds: float) -> bool:
+        """Add the time between two marks to the spans around it. Returns whether it was paused."""
+        for span in reversed(self._read_open):
             span.time += seconds
             if span.pause:
                 return True
-        if not self._read_resting:
+        if not self._read_outside_loop:
             spent = self._user_phases
-            for name in dict.fromkeys([span.metric for span in inside]):
+            for name in dict.fromkeys([span.metric for span in self._read_open]):
                 spent[name] = spent.get(name, 0.0) + seconds
         return False
 
-    def _end(self, ending: _Ending) -> None:
-        now = self.now
-        if ending is _STEP:
-            self.done.append(
-                Reading(self._step_start, now, self._phases, self._user_phases, self._rest)
-            )
-            self._step_start, self._phases, self._user_phases, self._rest = now, {}, {}, 0.0
-        elif isinstance(ending, _Border):
-            self._read_resting = ending is _Border.REST
-        elif isinstance(ending, Moment):
-            ending.device = self._origin + now
-        elif isinstance(ending, Interval):
-            ending.last.device = self._origin + now
-            self.done.append(ending.row(self._origin, self._thread))
-        elif ending.start is not None:
-            row = (ending.name, ending.pause, ending.parent, ending.start, now, ending.time)
-            self.done.append(Span(*row, self._thread, resting=ending.resting or None))
+    def _read_event(self, event: Event, now: float) -> None:
+        if isinstance(event, _Loop):
+            self._read_outside_loop = event is _Loop.EXIT
+        elif isinstance(event, Moment):
+            event.device = self._origin + now
+        elif isinstance(event, Interval):
+            event.last.device = self._origin + now
+            self.done.append(event.row(self._origin, self._thread))
+        elif isinstance(event, OpenSpan) and event not in self._read_open:
+            event.start = now
+            self._read_open.append(event)
+        elif isinstance(event, OpenSpan):
+            self._read_open.remove(event)
+            row = (event.name, event.pause, event.parent, event.start, now, event.time)
+            self.done.append(Span(*row, self._thread, resting=event.outside_loop or None))

@@ -1,4 +1,7 @@
-"""Named stopwatches, for what a `with` block cannot enclose."""
+"""Named stopwatches, for what a `with` block cannot enclose.
+
+This file stays outside `timing/`, because pickled callbacks name its classes by this path.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from steptally.callbacks.recorder import Recorder
-from steptally.callbacks.tape import Interval, Moment, host_time
+from steptally.callbacks.tape import Interval, Moment
+from steptally.callbacks.timing.clock import host_time
 from steptally.callbacks.timing.spans import UserSpans
 from steptally.errors import warn
 
@@ -73,7 +77,7 @@ class Timer:
             self._started = self._since = None
             self._add_up()
         if (recorder := self._timers.recorder()) is not None:
-            recorder.spans.stopped()
+            recorder.spans.pass_on()
 
     def elapsed(self, reset: bool = True) -> float:
         """The seconds since the last reset. A running timer counts up to now, and runs on.
@@ -121,7 +125,7 @@ class Timer:
         if not self._warned:
             self._warned = True
             recorder = self._timers.recorder()
-            say = warn if recorder is None else recorder.aggregator.guard.warn
+            say = warn if recorder is None else recorder.guard.warn
             say(f"the timer {self.name!r} {how}. Such calls are ignored: pair start() with stop().")
 
     def __getstate__(self) -> tuple[str, Timers, float, bool]:

@@ -11,6 +11,7 @@ class Accumulation:
 
     def __init__(self, every: int | Callable[[int], int] = 1) -> None:
         self._schedule = every if callable(every) else None
+        self.is_one = every == 1
         # Where each stretch of equal steps begins, and the size of its steps.
         self._first_steps, self._first_batches = [0], [0]
         self._sizes = [every(0) if callable(every) else every]

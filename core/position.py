@@ -34,13 +34,15 @@ class Position(NamedTuple):
         self, size: BatchSize, replicas: int, ends_step: bool, ends_epoch: bool
     ) -> Position:
         steps, epoch, batch, epoch_steps, samples, tokens = self
-        samples = add_known(samples, size.samples, replicas)
-        tokens = add_known(tokens, size.tokens, replicas)
+        more_samples, more_tokens = size
+        if samples is not None:
+            samples = None if more_samples is None else samples + more_samples * replicas
+        if tokens is not None:
+            tokens = None if more_tokens is None else tokens + more_tokens * replicas
         if ends_epoch:
             return Position(steps + ends_step, epoch + 1, 0, 0, samples, tokens)
-        return Position(
-            steps + ends_step, epoch, batch + 1, epoch_steps + ends_step, samples, tokens
-        )
+        fields = (steps + ends_step, epoch, batch + 1, epoch_steps + ends_step, samples, tokens)
+        return tuple.__new__(Position, fields)  # twice as quick as the constructor
 
     def at_epoch(self, epoch: int) -> Position:
         return self._replace(epoch=epoch, batch=0, epoch_steps=0)

@@ -81,13 +81,11 @@ class RecordWriter:
         is_plain = isinstance(row, Step) or (isinstance(row, Span) and row.thread is not None)
         self._file.add((is_plain and _plain_lines([row])) or _line(row))
 
-    def write_steps(self, steps: Sequence[Step]) -> None:
-        """Append many steps, in the same few calls however many they are."""
-        if lines := _plain_lines(steps):
-            self._file.add(lines)
-        else:
-            for step in steps:
-                self.write(step)
+    def write_steps(self, steps: list[Step]) -> None:
+        """Move the steps from this list to the file, so that Ctrl-C cannot write one twice."""
+        lines = _plain_lines(steps) or b"".join(_plain_lines([s]) or _line(s) for s in steps)
+        del steps[:]
+        self._file.add(lines)
 
     def flush(self) -> None:
         self._file.flush()

@@ -96,6 +96,6 @@ def virtual_time(monkeypatch):
     """The CPU's clock moves only when the test says so, which makes every time exact."""
     time = VirtualTime()
     monkeypatch.setattr(
-        "steptally.callbacks.backend.time", types.SimpleNamespace(perf_counter=time)
+        "steptally.callbacks.timing.clock.time", types.SimpleNamespace(perf_counter=time)
     )
     return time

@@ -17,7 +17,7 @@ MAY_IMPORT = {
 }
 LIBRARIES = {
     "core": {"msgspec"},  # by the rows, which `import steptally` does not load
-    "callbacks": {"platformdirs", "psutil"},
+    "callbacks": {"msgspec", "platformdirs", "psutil"},
     "loggers": {"mlflow", "tensorboard", "wandb"},  # each by its own logger, once a run starts
     "analysis": {"msgspec", "numpy", "plotly", "psutil"},
 }

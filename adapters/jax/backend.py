@@ -1,50 +1,48 @@
-"""The recorder's view of a JAX model, its optimizers and its devices."""
+"""The JAX backend: the recorder's view of a model, its optimizers and its devices."""
 
 from __future__ import annotations
 
-from typing import SupportsFloat
+from collections.abc import Callable
+from functools import partial
+from typing import Any, SupportsFloat
 
 import jax
 
-from steptally.adapters.jax.params.learning_rates import RATES, Rates
-from steptally.callbacks.backend import Memory, process_memory, process_peak_memory
-from steptally.callbacks.guard import Guard
+from steptally.adapters.jax import run_setup
+from steptally.adapters.jax.models import Model
+from steptally.adapters.jax.step_outputs import late
+from steptally.adapters.jax.timing.clocks import QueueClock
+from steptally.adapters.jax.timing.profilers import profiler_for
+from steptally.callbacks.gauges import memory_gauges
+from steptally.callbacks.timing.profiling import Profiler
+from steptally.capture import Capture
 from steptally.counts import ParamCount
 
 
-class JaxProbe:
+class JaxBackend:
     """The count is made once: a jitted step cannot change what its optimizer updates."""
 
-    def __init__(self, count: ParamCount | None, rates: Rates | None, guard: Guard) -> None:
+    def __init__(self, model: Model, count: ParamCount | None, replicas: int | None) -> None:
         self._count = count
-        self._rates = rates
-        self._guard = guard
-        self.norm: SupportsFloat | None = None
+        self.clock = QueueClock()
+        self.fetch: Callable[[Any], SupportsFloat] = late
+        self.learning_rates: dict[str, SupportsFloat] = {}
+        # What a phase or a pause has queued may finish much later, so each end needs a fence.
+        self.fence: Callable[[], None] = self.clock.fence
+        self.describe: Callable[[], dict[str, Any]] = partial(run_setup.describe, model, replicas)
+        peak, in_use = (partial(_of_fullest_device, f"{p}bytes_in_use") for p in ("peak_", ""))
+        self.gauges = memory_gauges(None if jax.default_backend() == "cpu" else (peak, in_use))
 
-    def changed(self, thorough: bool) -> bool:
-        return False
-
-    def count(self, started: bool) -> ParamCount | None:
+    def count_params(self, started: bool) -> ParamCount | None:
         return self._count
 
-    def fetch(self, scalar: SupportsFloat) -> SupportsFloat:
-        return scalar
+    def drain(self) -> None:
+        """Wait for all the work that has been queued."""
+        self.clock.fence()
+        self.clock.wait(self.clock.mark())
 
-    def learning_rates(self) -> dict[str, SupportsFloat]:
-        return {} if self._rates is None else self._guard.call(RATES, self._rates.latest) or {}
-
-    def gradient_norms(self) -> list[SupportsFloat]:
-        norm, self.norm = self.norm, None
-        return [] if norm is None else [norm]
-
-    def peak_memory(self) -> int | None:
-        on_cpu = jax.default_backend() == "cpu"
-        return process_peak_memory() if on_cpu else _of_fullest_device("peak_bytes_in_use")
-
-    def memory(self) -> Memory:
-        if jax.default_backend() == "cpu":
-            return Memory(process_memory())
-        return Memory(_of_fullest_device("bytes_in_use"), process_memory())
+    def profiler(self, capture: Capture, rank: int) -> Profiler:
+        return profiler_for(self.drain, capture, rank)
 
 
 def _of_fullest_device(figure: str) -> int | None:

@@ -1,7 +1,8 @@
-"""Follows a JAX loop's calls of the wrapped steps, within its turns over the data."""
+"""Follows a JAX loop's calls of the wrapped steps, within its passes over the data."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,60 +10,59 @@ import jax
 
 from steptally.adapters.jax import private
 from steptally.adapters.jax.distributed.store import rank_store
-from steptally.adapters.jax.hooks import JaxMeter
+from steptally.adapters.jax.hooks import JaxHooks
 from steptally.adapters.jax.throughput.batch_sizes import BatchSizes
 from steptally.adapters.jax.wrapped_step import StepFunctionInfo
 from steptally.adapters.loop import ActiveBatch, Loop
+from steptally.adapters.measured_run import MeasuredRun
 from steptally.callbacks.budget.batch_iterator import BatchIterator, LoaderInfo
 from steptally.callbacks.budget.loaders import batch_size_of, inside_bar
-from steptally.callbacks.budget.loop_counter import CarryingCounter
-from steptally.callbacks.guard import MEASURING, Guard
-from steptally.callbacks.options import Options
+from steptally.callbacks.budget.loop_counter import LoopCounter
+from steptally.callbacks.recorder import Recorder
 from steptally.position import BatchSize
 
 #: Apart from measuring: the budget depends on it, and must come out the same on every rank.
 _SHARES = "reading how a batch is split"
 
 
-class JaxLoop(Loop[JaxMeter]):
-    """A turn of `batches` is one batch. In a loop without it, each wrapped call is."""
+class JaxLoop(Loop):
+    """A batch is what `batches` hands out. In a loop without it, each wrapped call is one."""
 
     def __init__(
         self,
-        options: Options,
-        guard: Guard,
-        counter: CarryingCounter,
+        run: MeasuredRun,
+        counter: LoopCounter,
         sizes: BatchSizes,
-        make_meter: Callable[[], JaxMeter],
+        make_hooks: Callable[[MeasuredRun, int], JaxHooks],
     ) -> None:
-        super().__init__(options, guard, counter)
-        self._sizes = sizes
-        self._meter_from = make_meter
+        super().__init__(run, counter)
+        self._sizes, self._size_of = sizes, self._read_size
+        self._make_hooks = make_hooks
+        self._hooks: JaxHooks | None = None
         self._stray_calls = 0
         self._wraps = False
+        self._in_trace = self.guard.call("noticing phases in traced code", private.trace_check)
 
-    def _make_meter(self) -> JaxMeter:
-        return self._meter_from()
+    def _open_run(self, steps_done: int) -> Recorder:
+        self._hooks = self._make_hooks(self.run, steps_done)
+        self._after_batch = self._hooks.end_batch
+        return self._hooks.recorder
 
-    def _open_feed(self, data: Any) -> BatchIterator:
-        guard = self.guard
+    def _open_source(self, data: Any) -> BatchIterator:
+        guard, counter = self.guard, self.step_counter
         self._sizes.expect(batch_size_of(loader := inside_bar(data)))
-        layout = guard.call("reading the loader", private.grain_layout, loader) or LoaderInfo()
-        self._rank_store = self._rank_store or rank_store(guard)
-        feed = BatchIterator(
-            data,
-            layout,
-            self._options,
-            self.step_counter,
-            guard,
-            self._size_of,
-            self._rank_store.agree,
+        info = guard.call("reading the loader", private.grain_layout, loader) or LoaderInfo()
+        self._rank_store = store = self._rank_store or rank_store(guard)
+        source = BatchIterator(
+            data, info, self.run.options, counter, guard, self._size_of, store.agree
         )
-        feed.start()
-        return feed
+        source.start()
+        return source
 
-    def _size_of(self, batch: Any) -> BatchSize:
-        size = self._sizes(batch)
+    def _read_size(self, batch: Any) -> BatchSize:
+        size = self._sizes.of_batch(batch)
+        if self._has_counted:
+            self._size_of = self._sizes.of_batch
         self._follow_shares()
         return size
 
@@ -74,11 +74,13 @@ class JaxLoop(Loop[JaxMeter]):
         self.step_counter.set_replicas(shares)
         return True
 
-    def _was_trained_on(self, turn: ActiveBatch) -> bool:
-        return turn.trained or not self._wraps
+    def _was_trained_on(self, active: ActiveBatch) -> bool:
+        return active.trained or not self._wraps
 
-    def _is_tracing(self) -> bool:
-        return private.is_tracing()
+    def _is_tracing(self, *arguments: Any) -> bool:
+        if self._in_trace is not None:
+            return self._in_trace()
+        return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments))
 
     def add_step(self, info: StepFunctionInfo) -> None:
         self._wraps = True
@@ -86,57 +88,60 @@ class JaxLoop(Loop[JaxMeter]):
             self._sizes.devices = jax.local_device_count()
 
     def call(
-        self,
-        function: Callable[..., Any],
-        info: StepFunctionInfo,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        self, function: Callable[..., Any], info: StepFunctionInfo, /, *args: Any, **kwargs: Any
     ) -> Any:
-        if not self._is_training():
-            return function(*args, **kwargs)
-        guard, turn = self.guard, self.turn
-        alone = self._feed is None and self.step_counter.budget is None
+        if self._started_at is None:
+            self.adopt_thread()
+        is_elsewhere = self.closed or self.pauses or threading.get_ident() != self._thread_id
+        if is_elsewhere or (self._in_trace() if self._in_trace else self._is_tracing(args, kwargs)):
+            return function(*args, **kwargs)  # it evaluates, is only traced, or is in a thread
+        guard, active, counter = self.guard, self.active, self.step_counter
+        alone = self._source is None and counter.budget is None
         if alone:
-            guard.call(_SHARES, self._sizes.find_shares, info, args, kwargs, None)
-            size = self._sizes.of_call(info, args, kwargs)
-            self._follow_shares()
-            self.start()
-            self.measure(lambda meter: meter.recorder.resume())
-        elif turn is None:
+            size = self._begin_lone_call(info, args, kwargs)
+        elif active is None:
             self._note_stray_call()
-        elif not (turn.trained or (self._has_counted and self._sizes.is_settled)):
-            guard.call(_SHARES, self._check_size, turn, info, args, kwargs)
+        elif not (active.trained or (self._has_counted and self._sizes.is_settled)):
+            guard.call(_SHARES, self._check_size, active, info, args, kwargs)
             self.start()
-        if (meter := self.meter) is None:
+        if self._hooks is None or self.run.recorder is None:
             outputs = function(*args, **kwargs)
         else:
-            in_step, step = turn is not None or alone, self.step_counter.position.steps + 1
-            outputs = meter.call(function, info, args, kwargs, step, in_step)
-        if turn is not None:
-            turn.trained = True
+            if active is not None and not active.trained:
+                # A loader that kept the GIL has hidden when the device ran dry.
+                self._hooks.loads += 1
+                self._hooks.blind_loads += self._hooks.clock.was_late
+            in_step, step = active is not None or alone, counter.position.steps + 1
+            outputs = self._hooks.call(function, info, args, kwargs, step, in_step)
+        if active is not None:
+            active.trained = True
         elif alone:
-            self._count(size)
+            self._count(size, counter.next_ends_step(False))
         return outputs
 
-    def _is_training(self) -> bool:
-        """False for a call that evaluates, is only traced, or comes from another thread."""
-        self.adopt_thread()
-        if self.closed or self._pauses or not self._in_own_thread:
-            return False
-        return not self.guard.call(MEASURING, private.is_tracing)
+    def _begin_lone_call(
+        self, info: StepFunctionInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> BatchSize:
+        self.guard.call(_SHARES, self._sizes.find_shares, info, args, kwargs, None)
+        size = self._sizes.of_call(info, args, kwargs)
+        self._follow_shares()
+        self.start()
+        if self.run.recorder is not None:
+            self.run.call(self.run.recorder.enter_loop)
+        return size
 
     def _check_size(
-        self, turn: ActiveBatch, info: StepFunctionInfo, args: Any, kwargs: dict[str, Any]
+        self, active: ActiveBatch, info: StepFunctionInfo, args: Any, kwargs: dict[str, Any]
     ) -> None:
         mistaken = self._sizes.was_mistaken(args, kwargs)
-        self._sizes.find_shares(info, args, kwargs, turn.batch)
-        if (self._follow_shares() or mistaken) and self._feed is not None:
-            turn.size = self._sizes(turn.batch)
-            self._feed.plan(turn.size.samples)
+        self._sizes.find_shares(info, args, kwargs, active.batch)
+        if self._follow_shares() or mistaken:
+            active.size = self._sizes.of_batch(active.batch)
+            active.source.plan(active.size.samples)
 
     def _note_stray_call(self) -> None:
         self._stray_calls += 1
-        if self._stray_calls == 2 and self._feed is None:  # one call may be to compile the step
+        if self._stray_calls == 2 and self._source is None:  # one call may be to compile the step
             self.guard.warn(
                 f"{self.step_counter.budget} cannot end a loop that does not draw from "
                 "tally.batches, "

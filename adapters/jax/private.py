@@ -1,9 +1,13 @@
-"""Each use of the internals of JAX, Flax, optax and Grain. A test fails when one of them moves."""
+"""Each use of the internals of JAX, Flax, optax and Grain. None is needed to import this file.
+
+tests/adapters/test_moved_names.py removes each in turn.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import inspect
 import math
 import os
@@ -14,9 +18,6 @@ from typing import Any, NamedTuple
 
 import jax
 import optax
-from jax._src import core, distributed, pjit
-from jax._src.mesh import empty_concrete_mesh
-from jax.interpreters import partial_eval
 
 from steptally.budget import ceil_div
 from steptally.callbacks.budget.batch_iterator import LoaderInfo
@@ -32,6 +33,10 @@ _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 #: Linen's state for fp8, which `TrainState` keeps from the optimizer.
 FP8_COLLECTION = "_overwrite_with_gradient"
+
+
+def _internal(module: str) -> Any:
+    return importlib.import_module(f"jax._src.{module}")
 
 
 class Nested(NamedTuple):
@@ -84,12 +89,13 @@ def _newly_manual(params: dict[str, Any]) -> Any:
 
 
 def programs_in(equation: Any) -> list[Any]:
-    return list(core.jaxprs_in_params(equation.params))
+    return list(_internal("core").jaxprs_in_params(equation.params))
 
 
 def without_dead_code(closed: Any) -> Any:
     """As the compiler will run it. Its arguments stay, used or not."""
     used = [True] * len(closed.jaxpr.outvars)
+    partial_eval = importlib.import_module("jax.interpreters.partial_eval")
     return partial_eval.dce_jaxpr(closed.jaxpr, used, instantiate=True)[0]
 
 
@@ -114,13 +120,15 @@ def hear_traces(listener: Listener) -> Iterator[None]:
 
     The public `Traced` has the program, but not which array is which of its arguments.
     """
+    pjit, is_tracing = _internal("pjit"), trace_check()
     original, thread = pjit._infer_params, threading.get_ident()
 
     def infer(*args: Any, **kwargs: Any) -> Any:
-        params, arguments = original(*args, **kwargs)
+        inferred = original(*args, **kwargs)
         if threading.get_ident() == thread and not is_tracing():
-            listener(params.params["jaxpr"], arguments)
-        return params, arguments
+            with contextlib.suppress(AttributeError, LookupError):  # the listener then hears none
+                listener(inferred[0].params["jaxpr"], inferred[1])
+        return inferred
 
     pjit._infer_params = infer
     try:
@@ -136,10 +144,11 @@ def hear_runs(listener: Listener) -> Iterator[None]:
     Only a first call passes through Python, so the fast path is made to forget what it has seen.
     The traces and the executables stay cached.
     """
+    pjit = _internal("pjit")
     original, thread = pjit._pjit_call_impl_python, threading.get_ident()
 
     def run(*args: Any, **params: Any) -> Any:
-        if threading.get_ident() == thread:
+        if threading.get_ident() == thread and "jaxpr" in params:
             listener(params["jaxpr"], list(args))
             _forget_fast_paths()
         return original(*args, **params)
@@ -159,23 +168,26 @@ def static_arguments(function: Any) -> set[int | str]:
 
 
 def _forget_fast_paths() -> None:
+    pjit = _internal("pjit")
     pjit._cpp_pjit_cache_fun_only.clear()
     pjit._cpp_pjit_cache_explicit_attributes.clear()
 
 
 def without_mesh() -> Any:
-    """A context that sets the script's mesh aside. `set_mesh(None)` needs JAX 0.10."""
-    return jax.set_mesh(empty_concrete_mesh)
+    """Return a context that sets the script's mesh aside."""
+    takes_none = jax.__version_info__ >= (0, 10)
+    return jax.set_mesh(None if takes_none else _internal("mesh").empty_concrete_mesh)
 
 
 def store_client() -> Any:
     """JAX's public ways to reach the other processes are all collectives."""
-    return distributed.global_state.client
+    return _internal("distributed").global_state.client
 
 
-def is_tracing() -> bool:
-    """Whether a call now would only be traced. The class of the plain trace is not exported."""
-    return type(core.find_top_trace(())).__name__ != "EvalTrace"
+def trace_check() -> Callable[[], bool]:
+    """Return a function that says whether a call now would only be traced."""
+    find_top_trace, plain = _internal("core").find_top_trace, _internal("core").EvalTrace
+    return lambda: type(find_top_trace(())) is not plain
 
 
 def is_pmap(function: Any, depth: int = 3) -> bool:

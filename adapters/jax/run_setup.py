@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from steptally.adapters.jax.models import Model
-from steptally.adapters.versions import versions
-from steptally.callbacks.backend import processor
+from steptally.adapters.releases import versions
+from steptally.callbacks.flops.measured_peak import processor
 from steptally.flops import dtype_name
 
 

@@ -9,6 +9,7 @@ from typing import Any, SupportsFloat
 
 import jax
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 
 from steptally.adapters.jax import trees
@@ -24,17 +25,13 @@ _DEEPEST = 4
 _MOST_VALUES = 4096
 
 
-class LateScalar:
+class LateScalar(msgspec.Struct, eq=False):
     """A small array that is read once the device has made it. Its value is its mean."""
 
-    def __init__(self, array: Any) -> None:
-        self._array = array
-        if not _on_cpu():
-            with jax.transfer_guard_device_to_host("allow"):
-                array.copy_to_host_async()
+    array: Any
 
     def __float__(self) -> float:
-        array = self._array
+        array = self.array
         at_hand = _on_cpu() and array.is_fully_addressable
         values = np.asarray(array) if at_hand else trees.local_values(array)
         return float(values.item() if values.size == 1 else values.astype(float).mean())
@@ -47,12 +44,18 @@ def _on_cpu() -> bool:
 
 
 def late(value: Any) -> SupportsFloat:
-    return LateScalar(value) if isinstance(value, jax.Array) else float(value)
+    """Start copying a scalar to the host."""
+    if not isinstance(value, jax.Array):
+        return value if isinstance(value, Mean) else float(value)
+    if not _on_cpu():
+        with jax.transfer_guard_device_to_host("allow"):
+            value.copy_to_host_async()
+    return LateScalar(value)
 
 
 class Mean:
-    def __init__(self, values: list[SupportsFloat]) -> None:
-        self._values = values
+    def __init__(self, values: list[Any]) -> None:
+        self._values = list(map(late, values))
 
     def __float__(self) -> float:
         return sum(map(float, self._values)) / len(self._values)
@@ -89,26 +92,26 @@ class StepOutputs:
         self.norm = _named(scalars, _NORM_NAMES)
         self.anchor = next((p for p, _ in trees.search(outputs, _is_array, 2 * _DEEPEST)), None)
         self._selector = selector
-        self._loss = _named(scalars, _LOSS_NAMES)
+        self.loss = _named(scalars, _LOSS_NAMES)
         if isinstance(selector, str):
-            self._loss = _named([path for path, _ in nodes], (selector,))
-        elif self._loss is None:
+            self.loss = _named([path for path, _ in nodes], (selector,))
+        elif self.loss is None:
             position = jax.tree_util.SequenceKey
             unnamed = [p for p in scalars if all(isinstance(key, position) for key in p)]
-            self._loss = unnamed[0] if len(unnamed) == 1 else None
+            self.loss = unnamed[0] if len(unnamed) == 1 else None
+        self.pick_loss = None if self.loss is None else trees.getter(self.loss)
         #: True if the step returns numbers, and nothing shows which of them is the loss.
-        self.in_doubt = selector is None and self._loss is None and bool(scalars)
+        self.in_doubt = selector is None and self.loss is None and bool(scalars)
 
-    def loss(self, outputs: Any) -> Any:
+    def selected_loss(self, outputs: Any) -> Any:
         """Raises if the user's selector does not find a small array of numbers."""
         selector = self._selector
-        if selector is None:
-            return None if self._loss is None else trees.follow(outputs, self._loss)
+        assert selector is not None
         if not isinstance(selector, str):
             pick = operator.itemgetter(selector) if isinstance(selector, int) else selector
             loss = pick(outputs)
-        elif self._loss is not None:
-            loss = trees.follow(outputs, self._loss)
+        elif self.loss is not None:
+            loss = trees.follow(outputs, self.loss)
         else:
             raise LookupError(f"the step returns no single value named {selector!r}")
         if isinstance(loss, jax.Array) and loss.size <= _MOST_VALUES:

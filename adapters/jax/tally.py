@@ -11,21 +11,21 @@ from typing import Any, TypeVar, cast
 import jax
 
 from steptally.adapters.jax.budget.start import make_counter
-from steptally.adapters.jax.hooks import JaxMeter
+from steptally.adapters.jax.hooks import JaxHooks
 from steptally.adapters.jax.loop import JaxLoop
 from steptally.adapters.jax.models import read_model
 from steptally.adapters.jax.params.count import count_groups
-from steptally.adapters.jax.params.learning_rates import RATES, Rates
+from steptally.adapters.jax.params.learning_rates import Rates
 from steptally.adapters.jax.params.optimizers import TransformInfo
 from steptally.adapters.jax.step_outputs import Selector, check_selector
 from steptally.adapters.jax.throughput.batch_sizes import BatchSizes
 from steptally.adapters.jax.wrapped_step import StepFunctionInfo, WrappedStep
+from steptally.adapters.measured_run import MeasuredRun
 from steptally.adapters.options import read_options
 from steptally.adapters.tally import LoopTally
-from steptally.callbacks.guard import COUNTING, Guard
+from steptally.callbacks.guard import COUNTING, RATES, Guard
 from steptally.callbacks.options import BatchSizeFn, Out, Sync
 from steptally.checks import whole_number
-from steptally.counts import ParamCount
 from steptally.errors import ConfigError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -66,7 +66,7 @@ class Tally(LoopTally):
         peak_tflops: One device's peak in TFLOP/s, in place of the listed or measured one.
         gradient_norm: Also log the "grad_norm" that the step returns.
         profile: Such as (10, 13): trace the steps after the first 10, up to the 13th.
-        verbose: Fingerprint the parameter table and the closing summary.
+        verbose: Print the parameter table and the closing summary.
     """
 
     _loop: JaxLoop
@@ -104,9 +104,9 @@ class Tally(LoopTally):
         for tx_info in filter(None, tx_infos):
             model.remember(tx_info.state)
         counter = make_counter(model, tx_infos, options, start_step, guard)
-        self._group_counts = group_counts = rates = None
+        group_counts = rates = None
         if measuring := guard.may_measure():
-            self._group_counts = group_counts = guard.call(COUNTING, count_groups, model, tx_infos)
+            group_counts = guard.call(COUNTING, count_groups, model, tx_infos)
             rates = (
                 guard.call(RATES, Rates, model, tx_infos, group_counts, guard)
                 if group_counts
@@ -121,11 +121,12 @@ class Tally(LoopTally):
         if replicas is not None:
             sizes.set_shares(replicas := whole_number("replicas", replicas))
             counter.set_replicas(replicas)
-        make_meter = functools.partial(
-            JaxMeter, options, guard, model, tx_infos, group_counts, rates, replicas
+        make_hooks = functools.partial(JaxHooks, model, tx_infos, group_counts, rates, replicas)
+        super().__init__(JaxLoop(MeasuredRun(options, guard), counter, sizes, make_hooks))
+        self._loop.known_count = group_counts.count if group_counts else None
+        self._wrapped: weakref.WeakKeyDictionary[Any, StepFunctionInfo] = (
+            weakref.WeakKeyDictionary()
         )
-        super().__init__(JaxLoop(options, guard, counter, sizes, make_meter))
-        self._traits: weakref.WeakKeyDictionary[Any, StepFunctionInfo] = weakref.WeakKeyDictionary()
 
     def wrap(self, step: F, loss: Selector | None = None) -> F:
         """The same step, timed on the device. It may be from `jax.jit`, `nnx.jit` or `pmap`.
@@ -143,10 +144,7 @@ class Tally(LoopTally):
         # A script may wrap its step anew in each epoch, and it is not compiled again then.
         info = StepFunctionInfo(step)
         with contextlib.suppress(TypeError):  # it has no weak references
-            info = self._traits.setdefault(step, info)
+            info = self._wrapped.setdefault(step, info)
         info.selector, info.results = loss, None
         self._loop.add_step(info)
         return cast(F, WrappedStep(step, info, self._loop.call))
-
-    def _count(self) -> ParamCount | None:
-        return self._group_counts.count if self._group_counts else None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -86,6 +88,13 @@ def follow(tree: Any, path: Path) -> Any:
         else:
             tree = _children(tree)[key.key][1]
     return tree
+
+
+def getter(path: Path) -> Callable[[Any], Any]:
+    """Return a function that follows this path, for use in each step."""
+    if len(path) == 1 and isinstance(path[0], jax.tree_util.SequenceKey):
+        return operator.itemgetter(path[0].idx)
+    return functools.partial(follow, path=path)
 
 
 def local_values(array: Any) -> Any:

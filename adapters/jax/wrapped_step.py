@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -59,8 +60,7 @@ class WrappedStep:
         functools.update_wrapper(self, function, updated=())
         self._call = functools.partial(call, function, info)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(args, kwargs)
+    __call__ = property(operator.attrgetter("_call"))  # a method would be one more call a step
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("__wrapped__"), name)

@@ -30,7 +30,7 @@ STATE_KEY = "steptally"
 
 
 class CallbackBase(CallbackSpans, Callback):
-    """The first shell on a Trainer leads, and passes on the hooks; the others only share."""
+    """The first of our callbacks on a Trainer passes on the hooks, and the rest share its Fit."""
 
     def __init__(self, part: Part, options: Options) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class CallbackBase(CallbackSpans, Callback):
         self.options = options
         self._fit: Fit | None = None
         self._led: Fit | None = None
-        self._shells: list[CallbackBase] = []
+        self._sharers: list[CallbackBase] = []
         self._summary: dict[str, Any] = {"steps": 0, "notes": ["no fit has run in this process."]}
         # A finished fit leaves its state for a later `save_checkpoint`, or `fit`, of that Trainer.
         self._left: tuple[weakref.ref[Trainer], int, dict[str, Any]] | None = None
@@ -62,14 +62,14 @@ class CallbackBase(CallbackSpans, Callback):
         return copy.deepcopy(self._summary) if self._fit is None else self._fit.summary()
 
     def _recorder(self) -> Recorder | None:
-        return None if self._fit is None else self._fit.recorder
+        return None if self._fit is None else self._fit.run.recorder
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options and the last results, and no tie to a running fit."""
-        return {**vars(self), "_fit": None, "_led": None, "_shells": [], "_left": None}
+        return {**vars(self), "_fit": None, "_led": None, "_sharers": [], "_left": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _sharers=[])
         self._enlist(state.get("_address"))
 
     def _state_left_in(self, trainer: Trainer) -> dict[str, Any] | None:
@@ -81,26 +81,26 @@ class CallbackBase(CallbackSpans, Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        shells = [
+        ours = [
             callback
             for callback in private.callbacks(trainer)
             if isinstance(callback, CallbackBase)
         ]
-        if shells[0] is not self:
+        if ours[0] is not self:
             return
         epochs_warning.show_unset_epochs_warning()
-        options = merge([shell.options for shell in shells])
+        options = merge([callback.options for callback in ours])
         guard = Guard(budgeted=options.budget is not None)
-        parts = functools.reduce(operator.or_, (shell.part for shell in shells))
+        parts = functools.reduce(operator.or_, (callback.part for callback in ours))
 
         def in_charge() -> bool:
             return self in private.callbacks(trainer)
 
         self._led = guard.follow(Fit, trainer, options, parts, guard, in_charge)
-        self._shells = shells
-        for shell in shells:
-            shell._fit, shell._summary = self._led, {"notes": guard.notes}  # noqa: SLF001
-        addresses = [shell._address for shell in shells]  # noqa: SLF001
+        self._sharers = ours
+        for callback in ours:
+            callback._fit, callback._summary = self._led, {"notes": guard.notes}  # noqa: SLF001
+        addresses = [callback._address for callback in ours]  # noqa: SLF001
         guard.call(
             spawn_summary.SENDING,
             spawn_summary.send_at_end,
@@ -113,7 +113,7 @@ class CallbackBase(CallbackSpans, Callback):
             self._tell(Fit.restore, state, trainer.current_epoch)
 
     def _tell(self, event: Callable[..., Any], *args: Any) -> Any:
-        return None if self._led is None else self._led.follow(event, self._led, *args)
+        return None if self._led is None else self._led.follow(event, *args)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -136,28 +136,39 @@ class CallbackBase(CallbackSpans, Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._tell(Fit.start_batch, batch)
+        if self._led is not None:
+            self._led.start_batch(batch)
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        self._tell(Fit.before_update, optimizer)
+        if self._led is not None and (hooks := self._led.hooks) is not None:
+            hooks.before_update(optimizer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._tell(Fit.end_batch, outputs, batch)
-        if self._led is not None and self._led.has_rounds:
-            self._end_rounds(trainer, pl_module)
+        if (fit := self._led) is not None:
+            fit.end_batch(outputs, batch)
+            if fit.has_rounds:
+                self._end_rounds(trainer, pl_module)
 
     def _end_rounds(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for number in () if self._led is None else self._led.ended_rounds():
+        for number in () if self._led is None else self._led.budget.ended_rounds():
             with self.pause(names.ROUND_END):
                 for callback in private.callbacks(trainer):
                     if callable(hook := getattr(callback, "on_round_end", None)):
                         hook(trainer, pl_module, number)
                 if callable(hook := getattr(pl_module, "on_round_end", None)):
                     hook(number)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._led is not None and self._led.hooks is not None:
+            self._led.hooks.pauses.start_validation()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._led is not None and self._led.hooks is not None:
+            self._led.hooks.pauses.end_validation()
 
     def on_validation_batch_end(
         self,
@@ -169,7 +180,7 @@ class CallbackBase(CallbackSpans, Callback):
         dataloader_idx: int = 0,
     ) -> None:
         if trainer.sanity_checking:
-            self._tell(Fit.sanity_batch_done)
+            self._tell(Fit.end_sanity_batch)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._tell(Fit.before_monitors)
@@ -193,9 +204,9 @@ class CallbackBase(CallbackSpans, Callback):
         fit, self._led = self._led, None
         if fit is None:
             return
-        if (state := fit.follow(Fit.state, fit)) is not None:
+        if (state := fit.follow(Fit.state)) is not None:
             self._left = (weakref.ref(trainer), trainer.global_step, state)
         fit.close(completed)
-        for shell in self._shells:
-            shell._fit, shell._summary = None, fit.summary()  # noqa: SLF001
-        self._shells = []
+        for callback in self._sharers:
+            callback._fit, callback._summary = None, fit.summary()  # noqa: SLF001
+        self._sharers = []

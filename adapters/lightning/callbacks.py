@@ -42,7 +42,7 @@ class Tally(CallbackBase):
         peak_tflops: One device's peak in TFLOP/s, in place of the listed or measured one.
         gradient_norm: Also log `tally/gradient_norm`, which costs a pass over the gradients.
         profile: Such as (10, 13): trace the steps after the first 10, up to the 13th.
-        verbose: Fingerprint the parameter table and the closing summary.
+        verbose: Print the parameter table and the closing summary.
     """
 
     def __init__(

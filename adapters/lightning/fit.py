@@ -2,39 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
-
-from torch.optim import Optimizer
 
 from steptally.adapters.lightning import private
 from steptally.adapters.lightning.budget.fit_budget import FitBudget
 from steptally.adapters.lightning.budget.ranks import rank_store_of
 from steptally.adapters.lightning.budget.training_data import LoaderBatches
-from steptally.adapters.lightning.meter import Meter, ValidationTrial
-from steptally.adapters.lightning.monitors import TrainerOutputs
+from steptally.adapters.lightning.hooks import TrainerHooks, ValidationTrial
+from steptally.adapters.lightning.monitors import Monitors, write_above_bar
+from steptally.adapters.measured_run import MeasuredRun
 from steptally.adapters.patches import Patches
-from steptally.adapters.torch.flops.compiled_graphs import watch_compiler
-from steptally.adapters.torch.private import Describe
-from steptally.adapters.torch.timing.compilations import StepCompiles
-from steptally.callbacks.aggregator import Aggregator
-from steptally.callbacks.guard import COMPILATIONS, FOLLOWING, MEASURING, Guard
+from steptally.adapters.torch.timing.compilations import Compilations
+from steptally.callbacks.guard import FOLLOWING, Guard
 from steptally.callbacks.options import Options, Part
-from steptally.callbacks.recorder import Recorder
-from steptally.callbacks.throughput.batch_sizes import SIZES, size_from
+from steptally.callbacks.throughput.batch_sizes import SIZES, size_reader, unknown_size
 from steptally.position import BatchSize, SavedState
 from steptally.rows import Start
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-_COMPILER = "watching torch.compile"
+_NO_BATCH = BatchSize(0, 0)
 
 
 class Fit:
-    """Joins the course, which may raise, to the meter, which may not."""
+    """Runs the budget and the measuring of one fit. Only the budget's errors reach the user."""
 
     def __init__(
         self,
@@ -45,135 +38,149 @@ class Fit:
         in_charge: Callable[[], bool],
     ) -> None:
         self._trainer = trainer
-        self._options = options
         self._parts = parts
         self._guard = guard
-        #: Calls one of the methods below. A run that we only measure survives its failing.
-        self.follow = guard.follow
+        self.run = run = MeasuredRun(options, guard)
         self.has_rounds = options.budget is not None and options.budget.rounds is not None
-        self._patches = Patches()
-        self._measuring = guard.may_measure()
+        self._rank_store = rank_store_of(trainer, guard)
+        self._folder_key = f"log folder of {run.outputs.join(self._rank_store, shares_id=True)}"
+        run.outputs.say = lambda text: write_above_bar(trainer, text)
+        if self._rank_store.rank == 0:  # a logger knows its folder on rank 0 only
+            run.outputs.log_dir = self._rank_store.first(self._folder_key, private.log_dir(trainer))
+        self._patches = Patches()  #: the budget's, which last until the fit's teardown
         try:
-            rank_store = rank_store_of(trainer, guard)
-            self._outputs = TrainerOutputs(trainer, options, guard, rank_store)
-            self._course = FitBudget(trainer, options, self._patches, guard, rank_store, in_charge)
+            self.budget = FitBudget(
+                trainer, options, self._patches, guard, self._rank_store, in_charge
+            )
         except BaseException:
             self._patches.undo()
             raise
-        self._compiles = StepCompiles()
-        self._trial = ValidationTrial()
-        self._meter: Meter | None = None
-        self._aggregator: Aggregator | None = None
-        self._read_size: Callable[[Any], BatchSize] | None = None
+        self.hooks: TrainerHooks | None = None  #: None unless steps are being measured
+        self._measuring = guard.may_measure()
+        self._monitors = Monitors(trainer, guard)
+        self._trial = ValidationTrial(trainer)
+        self._size_of: Callable[[Any], BatchSize] = unknown_size
         self._size: BatchSize | None = None  #: of the batch that is being trained on
-        self._fetched: int | None = None
+        self._draws_batches = private.draws_own_batches(trainer)
+        self._drawn: int | None = None
         self._updates = 0
-        # From now, since the sanity check may compile a graph that training uses too.
-        if self._measuring and (undo := guard.call(_COMPILER, watch_compiler, self._compiled)):
-            self._patches.on_undo(undo)
+        if self._measuring:  # from now, as the sanity check may compile a graph for training too
+            Compilations(run, lambda: trainer.training)
 
-    def _compiled(self, describe: Describe) -> None:
-        in_step = self._meter is not None and self._trainer.training
-        self._guard.call(COMPILATIONS, self._compiles.add, describe, in_step)
-        if self._meter is not None:
-            self._guard.call(MEASURING, self._meter.compiled)
+    def follow(self, event: Callable[..., Any], *args: Any) -> Any:
+        """Call one of the methods below. A run that we only measure survives its failing."""
+        result = self._guard.follow(event, self, *args)
+        if FOLLOWING in self._guard.failed:
+            self._stop_measuring()
+        return result
+
+    def _stop_measuring(self) -> None:
+        self.run.stop()
+        self.hooks = None
 
     def restore(self, state: dict[str, Any] | None, epoch: int) -> None:
         saved = None
         if state is not None:
             saved = self._guard.call("restoring the saved state", SavedState.from_dict, state)
         if saved is not None:
-            self._outputs.run, self._outputs.attempt = saved.run, saved.attempt
-        self._course.restore(saved.position if saved else None, epoch)
+            self.run.outputs.resume(saved)
+        self.budget.restore(saved.position if saved else None, epoch)
 
     def state(self) -> dict[str, Any] | None:
-        course = self._course
-        position = course.step_counter.position if course.begun else course.saved
-        if self._size is not None and private.batch_is_processed(self._trainer):
-            position = course.position_after(self._size)  # a callback ahead of ours is saving
-        if position is None:
-            return None
-        return SavedState(self._outputs.run, self._outputs.attempt, position).to_dict()
+        budget = self.budget
+        position = budget.step_counter.position if budget.begun else budget.saved
+        if self._size is not None:  # a callback ahead of ours may be saving after the batch
+            ended = self._guard.call("saving in mid-batch", private.batch_has_ended, self._trainer)
+            if ended is None:
+                return None
+            position = budget.position_after(self._size) if ended else position
+        return None if position is None else self.run.outputs.state(position)
 
-    def sanity_batch_done(self) -> None:
+    def end_sanity_batch(self) -> None:
         if self._measuring and Part.PROGRESS in self._parts:
-            with contextlib.suppress(Exception):  # the same fault is reported when timing starts
-                self._trial.tick(self._trainer)
+            self._trial.tick()
 
     def start(self) -> None:
-        self._outputs.start()
+        """Training starts. Lightning has had a barrier, so each rank's `setup` is done."""
+        trainer, outputs = self._trainer, self.run.outputs
+        outputs.retire_id()
+        if self._rank_store.rank != 0:
+            outputs.log_dir = self._rank_store.first(
+                self._folder_key, str(trainer.default_root_dir)
+            )
+        if self._rank_store.size > 1:
+            self._monitors.hold_places()
+        self.budget.start()
         self._choose_size_reader()
-        self._updates = self._trainer.global_step
+        self._updates = trainer.global_step
         if self._measuring:
-            self._guard.call(MEASURING, self._start_meter)
+            self.run.call(self._start_measuring)
 
-    def _start_meter(self) -> None:
-        step_counter, trainer = self._course.step_counter, self._trainer
-        at, validation_time = step_counter.position, self._trial.validation_time(trainer)
-        meter = Meter(trainer, self._options, self._parts, self._guard, self._outputs)
-        self._meter, self._aggregator = meter, meter.aggregator
-        meter.start(Start(at.steps, at.samples, at.tokens, step_counter.replicas, validation_time))
+    def _start_measuring(self) -> None:
+        at, replicas = self.budget.step_counter.position, self.budget.step_counter.replicas
+        start = Start(at.steps, at.samples, at.tokens, replicas, self._trial.validation_time())
+        self.hooks = TrainerHooks(self._trainer, self.run, self._parts, self._monitors, start)
 
     def _choose_size_reader(self) -> None:
-        wanted = self._measuring and Part.THROUGHPUT in self._parts
-        if not (wanted or self._course.step_counter.counting_samples):
-            self._read_size = None
-        elif self._options.batch_size_fn is not None:
-            self._read_size = partial(size_from, self._options.batch_size_fn)
-        else:
-            self._read_size = self._guard.call(SIZES, LoaderBatches, self._trainer)
-
-    def _size_of(self, batch: Any) -> BatchSize:
-        if batch is None:
-            return BatchSize(0, 0)
-        if self._read_size is None:
-            return BatchSize()
-        return self._guard.call(SIZES, self._read_size, batch) or BatchSize()
+        guard, wanted = self._guard, self._measuring and Part.THROUGHPUT in self._parts
+        self._size_of = unknown_size
+        if wanted or self.budget.step_counter.counting_samples:
+            given = self.run.options.batch_size_fn
+            read = unknown_size if given else guard.call(SIZES, LoaderBatches, self._trainer)
+            self._size_of = size_reader(guard, given, read or unknown_size)
 
     def start_epoch(self) -> None:
         self._size = None
-        self._course.start_epoch()
+        self.budget.start_epoch()
         if private.argument(self._trainer, "reload_dataloaders_every_n_epochs"):
             self._choose_size_reader()
-        if self._meter is not None:
-            self._meter.recorder.look_closely()
+        if self.run.recorder is not None:
+            self.run.recorder.look_closely()
+
+    # The next two run for each batch, so they spell out what `follow` does.
 
     def start_batch(self, batch: Any) -> None:
-        # Sized now, because training_step may take the batch apart.
-        self._fetched = private.batches_fetched(self._trainer)
-        shown = batch if self._fetched is None else None
-        self._size = self._size_of(shown)
-        self._course.start_batch(self._size)
-        if self._meter is not None:
-            self._meter.start_batch(shown)
-
-    def before_update(self, optimizer: Optimizer) -> None:
-        if self._meter is not None:
-            self._meter.before_update(optimizer)
+        if FOLLOWING in self._guard.failed:
+            return
+        try:
+            if self._draws_batches:  # the hooks then see only the batch that was drawn last
+                batch = None
+                self._drawn = self._guard.call(SIZES, private.batches_drawn, self._trainer)
+            # Sized now, because training_step may take the batch apart.
+            self._size = _NO_BATCH if batch is None else self._size_of(batch)
+            self.budget.start_batch(self._size)
+        except Exception as error:
+            self._guard.lose_count(error)
+            self._stop_measuring()
+        if self.hooks is not None:
+            self.hooks.start_batch(batch)
 
     def end_batch(self, outputs: Any, batch: Any) -> None:
-        size, self._size = self._size or BatchSize(0, 0), None
-        if self._fetched is not None and batch is not None:
-            size = self._size_of_own_fetch(batch, self._fetched)
-        course, meter = self._course, self._meter
-        ends_step = course.end_batch(size)
-        if ends_step and not course.automatic and self._options.accumulate is None:
-            self._look_for_hidden_accumulation()
-        if meter is not None:
-            self._guard.call(MEASURING, meter.end_batch, size, outputs)
-            if ends_step:
-                standing = course.step_counter.standing()
-                left = self._guard.call("eta", course.validations_left, standing.steps_left)
-                if compilation := self._compiles.end_step(standing.step):
-                    meter.recorder.compiled(compilation)
-                self._guard.call(MEASURING, meter.end_step, standing, left)
+        if FOLLOWING in self._guard.failed:
+            return
+        size, self._size, budget = self._size or _NO_BATCH, None, self.budget
+        try:
+            if self._draws_batches and batch is not None:
+                size = self._size_of_drawn(batch)
+            progress = budget.end_batch(size)
+            if progress and not budget.automatic and self.run.options.accumulate is None:
+                self._look_for_hidden_accumulation()
+        except Exception as error:
+            self._guard.lose_count(error)
+            return self._stop_measuring()
+        if self.hooks is not None:
+            left: int | None = 0
+            if progress is not None and (budget.may_validate or progress.steps_left is None):
+                left = self._guard.call("eta", budget.validations_left, progress.steps_left)
+            self.hooks.end_batch(size, outputs, progress, left)
 
-    def _size_of_own_fetch(self, batch: Any, before: int) -> BatchSize:
-        if private.batches_fetched(self._trainer) != before + 1:
+    def _size_of_drawn(self, batch: Any) -> BatchSize:
+        if self._drawn is not None and private.batches_drawn(self._trainer) != self._drawn + 1:
             fault = ValueError("training_step draws several batches, and only the last is shown")
             self._guard.fail(SIZES, fault)
-        size = self._size_of(batch)
-        self._course.step_counter.expect(size)
+        size = unknown_size(batch) if SIZES in self._guard.failed else self._size_of(batch)
+        if size.samples is None:
+            self.budget.step_counter.expect_unknown_size()
         return size
 
     def _look_for_hidden_accumulation(self) -> None:
@@ -186,48 +193,29 @@ class Fit:
             )
 
     def before_monitors(self) -> None:
-        if self._meter is not None:
-            self._guard.call(MEASURING, self._meter.before_monitors)
+        if self.hooks is not None:
+            self.run.call(self.hooks.before_monitors)
 
     def end_epoch(self) -> None:
         self._size = None
-        self._course.end_epoch()
+        self.budget.end_epoch()
         self.before_monitors()
 
     def end_training(self) -> None:
-        self._course.end_training()
-        self._close_meter(completed=True)
-
-    def _close_meter(self, completed: bool) -> None:
-        meter, self._meter = self._meter, None
-        if meter is not None:
-            self._guard.call("closing the run", meter.close, completed)
-
-    @property
-    def recorder(self) -> Recorder | None:
-        return None if self._meter is None else self._meter.recorder
-
-    def ended_rounds(self) -> range:
-        return self._course.ended_rounds()
+        self.budget.end_training()
+        self.hooks = None
+        self.run.close(completed=True)
 
     def close(self, completed: bool) -> None:
+        self.hooks = None
         try:
-            self._close_meter(completed)
+            self.run.close(completed)
         finally:
             self._patches.undo()
         if completed:
-            self._guard.call("callback_metrics", self._outputs.release_places)
-        if completed and self._aggregator and not self._guard.failed & {FOLLOWING, MEASURING}:
-            self._outputs.print_summary(self._aggregator)
+            self._monitors.release_places()
+            self.run.print_summary()
 
     def summary(self) -> dict[str, Any]:
-        if self._meter is not None:
-            self._guard.call(MEASURING, self._meter.recorder.collect)
-        if FOLLOWING in self._guard.failed:
-            return {"notes": list(self._guard.notes)}
-        if self._aggregator is None or MEASURING in self._guard.failed:
-            return {
-                "steps": self._course.step_counter.position.steps,
-                "notes": list(self._guard.notes),
-            }
-        return self._aggregator.summary()
+        is_counting = FOLLOWING not in self._guard.failed
+        return self.run.summary(self.budget.step_counter.position.steps if is_counting else None)

@@ -1,10 +1,14 @@
-"""Every use of Lightning's internals. tests/adapters/test_private.py fails when one moves."""
+"""Every use of Lightning's internals. tests/adapters/test_moved_names.py removes each in turn."""
 
 from __future__ import annotations
 
+import importlib
+import inspect
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from steptally.adapters import releases
 from steptally.adapters.patches import Around, Patches
 from steptally.position import Position
 
@@ -36,12 +40,47 @@ METHODS = {
 }
 
 
+_LIMITS = ("max_epochs", "min_epochs", "epoch_loop.max_steps", "epoch_loop.min_steps")
+_AXIS = "fit_loop.epoch_loop._batches_that_stepped"
+_FINAL_CHECKPOINT = (
+    "_should_skip_saving_checkpoint",
+    "_monitor_candidates",
+    "_every_n_train_steps",
+    "_train_time_interval",
+    "_save_topk_checkpoint",
+    "_save_last_checkpoint",
+)
+
+
 def wrap(trainer: Trainer, patches: Patches, method: str, around: Around) -> None:
     path, name = METHODS[method]
-    owner: Any = trainer
-    for attribute in path.split("."):
-        owner = getattr(owner, attribute)
-    patches.wrap(owner, name, around)
+    patches.wrap(operator.attrgetter(path)(trainer), name, around)
+
+
+def require_for_budget(trainer: Trainer) -> None:
+    """Raise AttributeError now for a name that a budget would miss in the middle of the run."""
+    releases.require(trainer.fit_loop, _LIMITS)
+    for callback in _model_checkpoints(trainer):
+        releases.require(callback, _FINAL_CHECKPOINT)
+
+
+def require_for_resume(trainer: Trainer) -> None:
+    """Raise AttributeError before a resume has moved some of the loops' counters, and not all."""
+    epoch_loop = ("reset", "restarting", "_batches_that_stepped", "batch_progress.total")
+    releases.require(trainer.fit_loop.epoch_loop, epoch_loop)
+    loader = ("_combined_loader._load_state_dicts", "_combined_loader._mode", "_data_fetcher")
+    counters = ("_restarting", "_resuming_from_checkpoint", "epoch_progress.total")
+    releases.require(trainer.fit_loop, (*loader, *counters, "_combined_loader_states_to_load"))
+
+
+def package(trainer: Trainer) -> str:
+    """Return "lightning.pytorch" or "pytorch_lightning", also for a subclass of the Trainer."""
+    return type(trainer.fit_loop).__module__.partition(".loops")[0]
+
+
+def _model_checkpoints(trainer: Trainer) -> list[Any]:
+    kind = importlib.import_module(f"{package(trainer)}.callbacks").ModelCheckpoint
+    return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, kind)]
 
 
 def wrap_checkpoint_callbacks(trainer: Trainer, patches: Patches, around: Around) -> None:
@@ -59,9 +98,10 @@ def set_limits(trainer: Trainer, patches: Patches, **limits: int | None) -> None
         patches.assign(loop, name, value)
 
 
-def logger_axis(trainer: Trainer) -> int:
+def axis_reader(trainer: Trainer) -> Callable[[Trainer], int]:
     # The x-axis of `self.log`. `global_step` runs ahead of it, once for each optimizer.
-    return trainer.fit_loop.epoch_loop._batches_that_stepped
+    releases.require(trainer, [_AXIS])
+    return operator.attrgetter(_AXIS)
 
 
 def log_dir(trainer: Trainer) -> str:
@@ -88,12 +128,12 @@ def callback_metrics(trainer: Trainer) -> dict[str, Any]:
     return trainer._logger_connector._callback_metrics
 
 
-def is_accumulating(trainer: Trainer) -> bool:
+def accumulating(trainer: Trainer) -> bool:
     # Whether the current batch leaves the weights alone; it knows each strategy's rule.
     return trainer.fit_loop._should_accumulate()
 
 
-def batch_is_processed(trainer: Trainer) -> bool:
+def batch_has_ended(trainer: Trainer) -> bool:
     # True from just before the `on_train_batch_end` hooks, whichever callback comes first.
     batches = trainer.fit_loop.epoch_loop.batch_progress.current
     return bool(vars(batches)["processed"] == batches.ready)
@@ -109,9 +149,11 @@ def load_data(trainer: Trainer) -> None:
 
 
 def train_loaders(trainer: Trainer) -> list[Any]:
-    # The loaders after Lightning has replaced their samplers, however the user nested them.
-    combined = trainer.fit_loop._combined_loader
-    return [] if combined is None else list(combined.flattened)
+    """Return the loaders after Lightning has replaced their samplers, however they are nested."""
+    if (nested := trainer.train_dataloader) is None:
+        return []
+    combined = importlib.import_module(f"{package(trainer)}.utilities").CombinedLoader(nested)
+    return list(combined.flattened)
 
 
 def current_load(trainer: Trainer) -> object:
@@ -124,16 +166,18 @@ def cycles_short_loaders(trainer: Trainer) -> bool:
     return combined is not None and combined._mode == "max_size_cycle"
 
 
-def batches_fetched(trainer: Trainer) -> int | None:
-    """With `training_step(self, dataloader_iter)`, how many it has drawn; otherwise None."""
-    # The hooks then see only the batch that was drawn last.
-    fetcher = trainer.fit_loop._data_fetcher
-    return fetcher.fetched if fetcher is not None and hasattr(fetcher, "_batch") else None
+def draws_own_batches(trainer: Trainer) -> bool:
+    return "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters
+
+
+def batches_drawn(trainer: Any) -> int:
+    """Return how many batches `training_step(self, dataloader_iter)` has drawn in this epoch."""
+    return int(trainer.fit_loop._data_fetcher.fetched)
 
 
 def loader_states(trainer: Trainer) -> list[dict[str, Any]]:
     # Lightning never applies these if the data was loaded before the checkpoint's loops were.
-    return trainer.fit_loop._combined_loader_states_to_load
+    return getattr(trainer.fit_loop, "_combined_loader_states_to_load", [])
 
 
 def load_loader_states(trainer: Trainer, states: list[dict[str, Any]]) -> None:
@@ -184,10 +228,7 @@ def move_loops(trainer: Trainer, to: Position, axis: int) -> None:
 
 def save_final_checkpoints(trainer: Trainer) -> None:
     # ModelCheckpoint has no public way to save outside its own schedule.
-    callback: Any
-    for callback in trainer.checkpoint_callbacks:
-        if not hasattr(callback, "_save_topk_checkpoint"):
-            continue
+    for callback in _model_checkpoints(trainer):
         if callback._should_skip_saving_checkpoint(trainer):  # it has saved this step
             continue
         metrics = callback._monitor_candidates(trainer)

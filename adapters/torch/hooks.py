@@ -1,13 +1,14 @@
-"""Names the time in the body of a loop, from the backward passes and updates that it makes.
+"""Hooks on torch's own backward pass and optimizers, for any run outside Lightning.
 
-A stretch is named once it has ended: what led up to a backward pass was `forward`.
+A stretch of the loop's body is named once it has ended: what led up to a backward pass was
+`forward`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,92 +19,144 @@ from torch.optim.optimizer import (
 )
 
 from steptally import names
-from steptally.adapters.patches import Patches
-from steptally.adapters.torch.timing.backward import WaitMark, outside_graphs, wrap_shared
-from steptally.callbacks.recorder import Recorder
+from steptally.adapters.measured_run import MeasuredRun
+from steptally.adapters.torch import distributed
+from steptally.adapters.torch.backend import TorchBackend, device_of
+from steptally.adapters.torch.libraries import is_deepspeeds
+from steptally.adapters.torch.params.gradient_norm import NORM, GradientNorms
+from steptally.adapters.torch.params.optimizers import Optimizers
+from steptally.adapters.torch.private import outside_graphs
+from steptally.adapters.torch.timing.backward import WaitMark, wrap_shared
+from steptally.adapters.torch.timing.compilations import Compilations
+from steptally.callbacks.guard import COUNTING
+from steptally.callbacks.options import Part
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class Phases:
-    """It listens between `listen` and `stop`, in that thread.
+class TorchHooks:
+    """Opens a run, and hears what the calling thread does between `begin_batch` and `end_batch`.
 
-    `meeting` is where ranks may wait for each other: WAIT at the end of backward, or BARRIER
-    between that and the update, where a loop exchanges gradients by itself. `before_update` also
-    hears whether the update has a closure.
+    `setup` goes in the record's header, and `run_options` to `MeasuredRun.open`.
     """
 
     def __init__(
         self,
-        recorder: Recorder,
-        patches: Patches,
-        meeting: str | None,
-        after_backward: Callable[[], None],
-        before_update: Callable[[Optimizer, bool], None],
+        run: MeasuredRun,
+        model: torch.nn.Module,
+        optimizers: Sequence[Optimizer],
+        steps_done: int,
+        setup: Mapping[str, Any],
+        **run_options: Any,
     ) -> None:
-        self._recorder = recorder
-        self._wait = WaitMark(recorder) if meeting == names.WAIT else None
-        self._exchanges = meeting == names.BARRIER
-        self._after_backward = after_backward
-        self._before_update = before_update
-        self._thread: int | None = None
-        self._in_backward = self._has_seen_backward = False
+        self._run, self._guard, patches = run, run.guard, run.patches
+        self._optimizers = Optimizers(model, optimizers)
+        self._backend = TorchBackend(model, self._optimizers, device_of(model), run.guard, setup)
+        parts = Part.ALL
+        if not optimizers:
+            parts &= ~Part.WEIGHTS
+            self._guard.note("total_weights is absent: the Tally has no optimizer.")
+        self.recorder = recorder = run.open(self._backend, steps_done, parts, **run_options)
+        self._flops = self._backend.attach(recorder, run.options)
+        self._norms = self._attach_norms() if run.options.gradient_norm else None
+        Compilations(run, lambda: self._thread is not None)
+        self._thread: int | None = None  #: the one in a batch, unless that is paused
+        self._in_batch = self._ends_step = self._in_first_forward = self._in_backward = False
         self._updates = 0  #: that are under way, as a subclass's step calls its base's
-        self._first_part = False
-        self.waits_after_update = False  #: as in an optimizer that then averages the weights
+        self._has_begun = self._has_moved = self._has_updated = self._hears_rates = False
+        self._has_timed_transfer = False
+        # The names of what follows a backward pass: up to the update, and up to the batch's end.
+        # Until one is seen it may be compiled into the step, and cannot be told from the forward.
+        self._between = self._before_update = self._after_update = names.COMPUTE
+        self._wait: WaitMark | None = None
+        self._exchanges = False  #: whether the loop may exchange gradients by itself
+        if distributed.world_size() > 1:
+            if self._guard.call(distributed.LAYOUT, distributed.steps_together, model):
+                self._wait = WaitMark(recorder)
+            else:
+                self._exchanges = True
         # The body may be compiled, and must not take the recorder into its graph.
-        for name in ("_enter_backward", "_leave_backward"):
-            setattr(self, name, torch.compiler.disable(getattr(self, name)))
-        self._turn_in_closure = torch.compiler.disable(self._turn_to)
-        patches.on_undo(wrap_shared(torch.autograd, "backward", outside_graphs(self._backward)))
-        before = register_optimizer_step_pre_hook(torch.compiler.disable(self._enter_update))
-        after = register_optimizer_step_post_hook(torch.compiler.disable(self._leave_update))
-        patches.on_undo(before.remove)
-        patches.on_undo(after.remove)
+        self._enter_backward = outside_graphs(self._on_backward)
+        self._leave_backward = outside_graphs(self._after_backward)
+        self._enter_closure = outside_graphs(self._on_closure)
+        self._leave_closure = outside_graphs(self._after_closure)
+        backward = outside_graphs(self._backward, recursive=False)
+        patches.on_undo(wrap_shared(torch.autograd, "backward", backward))
+        patches.on_undo(register_optimizer_step_pre_hook(outside_graphs(self._on_update)).remove)
+        patches.on_undo(register_optimizer_step_post_hook(outside_graphs(self._updated)).remove)
+        recorder.at_step_end(self._note_transfer)
+        recorder.before_close.append(self._finish)
 
-    def begin_batch(self) -> None:
-        self._first_part, self._updates = True, 0
-        self._recorder.enter_range(names.FORWARD)
-        self.listen()
+    def _attach_norms(self) -> GradientNorms | None:
+        if self._guard.call(NORM, distributed.is_sharded, self._backend.model):
+            self._guard.note(
+                "gradient_norm is absent: each rank has only a shard of the gradients."
+            )
+            return None
+        norms = GradientNorms(self._backend, self.recorder)
+        self._run.patches.attach(self._guard, NORM, norms.watch_scalers)
+        return norms
 
-    def end_batch(self) -> None:
-        self.stop()
-        waited = self.waits_after_update and self._has_seen_backward
-        self._turn_to(names.BARRIER if waited else self._unnamed(), None)
+    def _note_transfer(self, step: int) -> None:
+        if not self._has_timed_transfer:
+            self._guard.note(
+                "time/transfer is absent: moving a batch counts as data where the loader does it, "
+                'and else as forward, unless it is in tally.phase("transfer").'
+            )
 
-    def listen(self) -> None:
-        self._thread = threading.get_ident()
-
-    def stop(self) -> None:
-        self._thread = None
-
-    @property
-    def is_listening(self) -> bool:
-        return self._thread == threading.get_ident() and not self._in_backward
-
-    def _unnamed(self) -> str:
-        """A backward pass that was compiled into the step cannot be told from the forward."""
-        return names.OTHER if self._has_seen_backward else names.COMPUTE
-
-    def _turn_to(self, ended: str, next_range: str | None) -> None:
-        recorder = self._recorder
-        recorder.lap(ended)
-        if recorder.window is not None:
-            if self._first_part or ended in (names.BACKWARD, names.OPTIMIZER):
-                recorder.leave_range()
-            if next_range is not None:
-                recorder.enter_range(next_range)
-        self._first_part = False
-
-    @contextlib.contextmanager
-    def transfer(self) -> Iterator[None]:
-        self._recorder.lap(names.FORWARD if self._first_part else names.OTHER)
-        self._recorder.enter_range(names.TRANSFER)
+    def begin_batch(self, batch: Any, ends_step: bool) -> None:
+        if self._run.recorder is None:
+            return
         try:
-            yield
-        finally:
-            self._recorder.leave_range()
-            self._recorder.lap(names.TRANSFER)
+            if self._has_moved or not self._has_begun:
+                self._check_placement()
+            if not self._hears_rates:  # a GradScaler may skip the update
+                self._backend.read_rates()
+            self._in_batch, self._in_first_forward, self._ends_step = True, True, ends_step
+            self._thread, self._updates = threading.get_ident(), 0
+            if self.recorder.is_profiling:
+                self.recorder.enter_range(names.FORWARD)
+            if (flops := self._flops) is not None:
+                flops.begin(batch)
+                if flops.counter is not None:
+                    flops.hold()
+        except Exception as error:
+            self._run.fail(error)
+
+    def _check_placement(self) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self._has_moved = device_of(self._backend.model) != self._backend.device
+            self._run.outputs.check_rank(distributed.rank_store(self._guard))
+        if self._has_moved:
+            self.recorder.untimed(
+                "times are absent: the model moved to another device after the first phase or "
+                "timer. Move it before you make the Tally."
+            )
+
+    def log(self, loss: Any, factor: float = 1.0) -> None:
+        """Take the batch's loss now, since the script may go on to change the tensor."""
+        if self._thread is not None:
+            self.recorder.add_loss(loss, factor)
+
+    def end_batch(self, trained: bool = True) -> None:
+        """Call it also after a fault, since it takes the FLOP counter off the thread."""
+        if not self._in_batch:
+            return
+        self._in_batch, self._thread = False, None
+        if self._norms is not None:
+            self._norms.take()
+        if self._in_first_forward:
+            self._end_first_forward()
+        if not (self._ends_step and self._after_update == names.OTHER):  # as the step's end does
+            self.recorder.lap(self._after_update)
+        if self._flops is not None:
+            self._flops.end(trained)
+
+    def _end_first_forward(self) -> None:
+        self._in_first_forward = False
+        if self.recorder.is_profiling:
+            self.recorder.leave_range()
 
     def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._enter_backward(args[0] if args else kwargs.get("tensors")):
@@ -113,55 +166,132 @@ class Phases:
         finally:
             self._leave_backward()
 
-    def _enter_backward(self, roots: Any) -> bool:
-        if not self.is_listening:
+    def _on_backward(self, roots: Any) -> bool:
+        if self._thread != threading.get_ident() or self._in_backward:
             return False
-        self._in_backward = self._has_seen_backward = True
-        self._turn_to(names.FORWARD, names.BACKWARD)
+        if self._between == names.COMPUTE:
+            self._name_the_rest()
+        if self.recorder.is_profiling and self._in_first_forward:
+            self._end_first_forward()
+        self._in_backward, self._in_first_forward = True, False
+        self.recorder.enter(names.BACKWARD, names.FORWARD)
         if self._wait is not None:
             self._wait.watch(roots)
         return True
 
-    def _leave_backward(self) -> None:
+    def _name_the_rest(self) -> None:
+        self._between = names.OTHER
+        self._before_update = names.BARRIER if self._exchanges else names.OTHER
+        # torch's wrappers with a collective of their own hold the real optimizer under this name.
+        averages = any(hasattr(optimizer, "optim") for optimizer in self._optimizers())
+        self._after_update = names.BARRIER if averages else names.OTHER
+
+    def _after_backward(self) -> None:
         if self._wait is not None:
             self._wait.finish()
-        self._turn_to(names.BACKWARD, None)
+        self.recorder.leave()
         self._in_backward = False
-        self._after_backward()
+        if self._norms is not None and self._ends_step:
+            self._guard.call(NORM, self._norms.take, *self._optimizers())
 
-    def _enter_update(
-        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    def _on_update(
+        self, stepped: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Call | None:
-        if not self.is_listening:
+        if self._thread != threading.get_ident() or self._in_backward:
             return None
         self._updates += 1
         if self._updates > 1:
             return None
-        # `args` begins with the optimizer.
-        given = args[1] if len(args) > 1 else kwargs.get("closure")
-        self._before_update(optimizer, callable(given))
-        if not callable(given):
-            exchanged = self._exchanges and self._has_seen_backward
-            self._turn_to(names.BARRIER if exchanged else self._unnamed(), names.OPTIMIZER)
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")  # `args` has the optimizer
+        has_closure, self._has_updated = callable(closure), True
+        optimizer = self._optimizers.by_inner.get(id(stepped)) or self._find(stepped)
+        if optimizer is not None:
+            # ZeRO shows its optimizer one group at a time, so its rates are read before each batch.
+            self._hears_rates = self._hears_rates or not is_deepspeeds(optimizer)
+            # A closure has yet to compute the gradients.
+            self._backend.before_update(optimizer, self._hears_rates, not has_closure)
+            if self._norms is not None:
+                self._guard.call(NORM, self._norms.keep, optimizer)
+        if self._in_first_forward:
+            self._end_first_forward()
+        self.recorder.enter(names.OPTIMIZER, names.OTHER if has_closure else self._before_update)
+        if not has_closure:
             return None
-        self._turn_to(names.OTHER, names.OPTIMIZER)
         if len(args) > 1:
-            return (args[0], self._timed(given), *args[2:]), kwargs
-        return args, {**kwargs, "closure": self._timed(given)}
+            return (args[0], self._timed(args[1]), *args[2:]), kwargs
+        return args, {**kwargs, "closure": self._timed(kwargs["closure"])}
+
+    def _find(self, stepped: Optimizer) -> Optimizer | None:
+        """Return the run's optimizer that is stepping, which the loop may just have made."""
+        if (optimizer := self._optimizers.find(stepped)) is not None:
+            return optimizer
+        if not self._guard.call(COUNTING, self._optimizers.adopt, stepped):
+            return None
+        self._backend.read_rates()
+        return stepped
 
     def _timed(self, given: Callable[..., Any]) -> Callable[..., Any]:
         def closure(*args: Any, **kwargs: Any) -> Any:  # the FLOP counter goes by this name
-            self._turn_in_closure(names.OPTIMIZER, None)
+            self._enter_closure()
             try:
                 return given(*args, **kwargs)
             finally:
-                self._turn_in_closure(self._unnamed(), names.OPTIMIZER)
+                self._leave_closure()
 
-        timed: Callable[..., Any] = outside_graphs(closure)
+        timed: Callable[..., Any] = outside_graphs(closure, recursive=False)
         return timed
 
-    def _leave_update(self, *_: Any) -> None:
-        if self.is_listening and self._updates:
+    def _on_closure(self) -> None:
+        self.recorder.leave()
+
+    def _after_closure(self) -> None:
+        self.recorder.enter(names.OPTIMIZER, self._between)
+
+    def _updated(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._updates and self._thread == threading.get_ident() and not self._in_backward:
             self._updates -= 1
             if not self._updates:
-                self._turn_to(names.OPTIMIZER, None)
+                self.recorder.leave()
+
+    def span(
+        self, name: str, pause: bool, parent: str | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        if self._thread == threading.get_ident() and not self._in_backward:
+            if pause:
+                return self._paused(name)
+            if name == names.TRANSFER:
+                return self._transfer()
+        return self.recorder.span(name, pause, parent)
+
+    @contextlib.contextmanager
+    def _transfer(self) -> Iterator[None]:
+        self._has_timed_transfer = True
+        self.recorder.enter(
+            names.TRANSFER, names.FORWARD if self._in_first_forward else names.OTHER
+        )
+        try:
+            yield
+        finally:
+            self.recorder.leave()
+
+    @contextlib.contextmanager
+    def _paused(self, name: str) -> Iterator[None]:
+        self._thread = None
+        if self._flops is not None:
+            self._flops.let_go()
+        try:
+            with self.recorder.span(name, pause=True):
+                yield
+        finally:
+            if self._in_batch:
+                self._thread = threading.get_ident()
+                if self._flops is not None:
+                    self._flops.hold()
+
+    def _finish(self, completed: bool) -> None:
+        if self._flops is not None:
+            self._flops.let_go()
+        if completed and self._has_begun and self._optimizers() and not self._has_updated:
+            self._guard.note("time/optimizer is absent: no optimizer.step() ran outside backward.")
+        if completed and self._has_begun and self._norms is not None and not self._norms.has_kept:
+            self._guard.note("gradient_norm is absent: no update followed a backward pass.")

@@ -7,7 +7,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from steptally.adapters.releases import require, unsupported
 from steptally.adapters.torch import private
+from steptally.budget import Budget
 from steptally.callbacks.budget.batch_iterator import LoaderInfo
 from steptally.errors import ConfigError
 
@@ -56,8 +58,13 @@ def accumulation_of(
     return found
 
 
-def layout_of(loader: Any) -> LoaderInfo:
+def loader_info(loader: Any, budget: Budget | None) -> LoaderInfo:
     if not hasattr(loader, "gradient_state"):
+        if budget is not None and type(loader).__name__ == "_FabricDataLoader":
+            try:
+                require(loader, [private.FABRIC_EPOCH])
+            except AttributeError as error:
+                raise unsupported(budget, "lightning", error) from error
         return LoaderInfo(set_epoch=functools.partial(private.set_fabric_epoch, loader))
     skip = functools.partial(sys.modules["accelerate"].skip_first_batches, loader)
     # Accelerate looks one batch ahead itself, and would end its step early if we did too.

@@ -1,22 +1,75 @@
-"""Every private attribute of torch that we read. tests/adapters/test_private.py watches them."""
+"""Every private name of torch that we use. None is needed to import this file.
+
+A feature calls `require` with its list as it attaches, so that a moved name stops that feature
+alone, and never the user's step. tests/adapters/test_moved_names.py removes each in turn.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import importlib
 import inspect
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import torch
-from torch._subclasses import fake_tensor
-from torch.utils import _python_dispatch, _pytree
+
+from steptally.adapters import releases
 
 T = TypeVar("T")
+
+_MODES = "utils._python_dispatch"
+_FAKE = "_subclasses.fake_tensor"
+FOR_FLOPS = [
+    *(f"{_MODES}.{name}" for name in ("TorchDispatchMode", "_pop_mode", "_push_mode")),
+    *(f"{_MODES}._get_current_dispatch_mode{end}" for end in ("", "_stack")),
+    *(f"utils._pytree.{name}" for name in ("tree_leaves", "tree_map_only")),
+    *(f"ops.aten.mm.default.{name}" for name in ("_schema", "_op_dk")),
+    "_C.DispatchKey.CompositeImplicitAutograd",
+    "_C._TorchDispatchModeKey.FAKE",
+    "_C._autograd._get_current_graph_task_keep_graph",
+    "_C._autograd._get_sequence_nr",
+    "_C._current_autograd_node",
+    "_C._current_graph_task_id",
+    "_C._disabled_torch_dispatch_impl",
+    "_C._dispatch_has_kernel_for_dispatch_key",
+    "_C._get_dispatch_mode",
+    "_C._len_torch_dispatch_stack",
+]
+FOR_PLAN = [
+    *(f"{_FAKE}.{name}" for name in ("FakeTensor", "FakeTensorMode", "log")),
+    *(f"{_FAKE}.{name}Exception" for name in ("DataDependentOutput", "DynamicOutputShape")),
+    *(f"{_MODES}.{name}" for name in ("_disable_current_modes", "is_traceable_wrapper_subclass")),
+    "_C.DisableTorchFunction",
+    "cuda._lazy_seed_tracker",
+]
+
+
+def require(paths: Iterable[str]) -> None:
+    releases.require(torch, paths)
+
+
+def outside_graphs(function: Any, recursive: bool = True) -> Any:
+    """Keep the compiler out of one of our functions, and with `recursive` out of all that it calls.
+
+    The public `torch.compiler.disable` adds a wrapper that costs more than a hook does. Marking
+    the function's code has the same effect for nothing.
+    """
+    plain = getattr(function, "__func__", function)
+    try:
+        frames = torch._C._dynamo.eval_frame
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        strategy = frames._FrameExecStrategy(skip, skip if recursive else default)
+        frames.set_code_exec_strategy(plain.__code__, strategy)
+    except (AttributeError, TypeError):
+        return torch.compiler.disable(function, recursive=recursive)
+    plain._torchdynamo_disable = True  # for a caller that is traced
+    return function
 
 
 def unscales_by_itself(optimizer: torch.optim.Optimizer) -> bool:
@@ -28,10 +81,13 @@ def is_profiling() -> bool:
     return bool(torch._C._autograd._profiler_enabled())
 
 
+#: Fabric's loader gives its sampler this count as the epoch, whatever was set before.
+FABRIC_EPOCH = "_num_iter_calls"
+
+
 def set_fabric_epoch(loader: Any, epoch: int) -> None:
-    # Fabric's loader gives its sampler this count as the epoch, whatever was set before.
-    if hasattr(loader, "_num_iter_calls"):
-        loader._num_iter_calls = epoch
+    if hasattr(loader, FABRIC_EPOCH):
+        setattr(loader, FABRIC_EPOCH, epoch)
 
 
 def fabric_precision(module: Any) -> str | None:
@@ -55,58 +111,64 @@ def product_of(matrix: torch.Tensor) -> Callable[[], object]:
 
 # The dispatcher -----------------------------------------------------------------------------------
 
-#: The documented way to see each operator, though its module is private.
-DispatchMode = _python_dispatch.TorchDispatchMode
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    DispatchMode = TorchDispatchMode
+else:
+    # The documented way to see each operator, though its module is private. A subclass needs its
+    # base on import, and `require` keeps one on `object` from being used.
+    DispatchMode = getattr(sys.modules.get(f"torch.{_MODES}"), "TorchDispatchMode", object)
 
 
 def never_compiled(handler: T) -> T:
-    """For `__torch_dispatch__`, which torch 2.10 traces in the backward pass of a compiled step."""
+    """Wrap `__torch_dispatch__`, which torch 2.10 traces in a compiled step's backward pass."""
     if hasattr(DispatchMode, "_should_skip_dynamo"):  # then torch does this by itself
         return handler
-    return cast(T, torch._compile._disable_dynamo(cast(Any, handler)))
+    disable = getattr(sys.modules.get("torch._compile"), "_disable_dynamo", torch.compiler.disable)
+    return cast(T, disable(cast(Any, handler)))
 
 
 def active_mode(kind: type[T]) -> T | None:
     if not torch._C._len_torch_dispatch_stack():
         return None
-    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
     return next((mode for mode in modes if isinstance(mode, kind)), None)
 
 
 @contextlib.contextmanager
 def without_mode(mode: DispatchMode) -> Iterator[None]:
     """Take one mode out of the stack, wherever in it that lies."""
-    popped = [_python_dispatch._pop_mode()]
+    popped = [torch.utils._python_dispatch._pop_mode()]
     while popped[-1] is not mode:
-        popped.append(_python_dispatch._pop_mode())
+        popped.append(torch.utils._python_dispatch._pop_mode())
     for other in reversed(popped[:-1]):
-        _python_dispatch._push_mode(other)
+        torch.utils._python_dispatch._push_mode(other)
     try:
         yield
     finally:
         for _ in popped[:-1]:
-            _python_dispatch._pop_mode()
+            torch.utils._python_dispatch._pop_mode()
         for other in reversed(popped):
-            _python_dispatch._push_mode(other)
+            torch.utils._python_dispatch._push_mode(other)
 
 
 def leave_mode(mode: DispatchMode) -> None:
     """End a mode, though the script may have entered its own since, and is still inside that."""
-    if mode not in _python_dispatch._get_current_dispatch_mode_stack():
+    if mode not in torch.utils._python_dispatch._get_current_dispatch_mode_stack():
         return
     above = []
-    while _python_dispatch._get_current_dispatch_mode() is not mode:
-        above.append(_python_dispatch._pop_mode())
+    while torch.utils._python_dispatch._get_current_dispatch_mode() is not mode:
+        above.append(torch.utils._python_dispatch._pop_mode())
     mode.__exit__(None, None, None)
     for other in reversed(above):
-        _python_dispatch._push_mode(other)
+        torch.utils._python_dispatch._push_mode(other)
 
 
 def drop_mode_for_this_node(kind: type) -> None:
     """In a backward pass: autograd restores the stack of modes after each node."""
-    if isinstance(_python_dispatch._get_current_dispatch_mode(), kind):
-        _python_dispatch._pop_mode()
+    if isinstance(torch.utils._python_dispatch._get_current_dispatch_mode(), kind):
+        torch.utils._python_dispatch._pop_mode()
 
 
 def is_tracing() -> bool:
@@ -135,14 +197,14 @@ def by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def can_split(operator: Any, args: Any) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE) and not any(
-        tensor.is_nested for tensor in tensors_in(args)
-    )
+    return torch._C._dispatch_has_kernel_for_dispatch_key(
+        operator.name(), torch._C.DispatchKey.CompositeImplicitAutograd
+    ) and not any(tensor.is_nested for tensor in tensors_in(args))
 
 
 def split(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run the very C++ kernel that would have run. `decompose` prefers one written in Python."""
-    return operator._op_dk(_COMPOSITE, *args, **kwargs)
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def registered_flops(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int | None:
@@ -153,11 +215,13 @@ def registered_flops(operator: Any, args: Any, kwargs: dict[str, Any], result: A
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [
+        leaf for leaf in torch.utils._pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)
+    ]
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: T) -> T:
-    mapped: T = _pytree.tree_map_only(torch.Tensor, function, tree)
+    mapped: T = torch.utils._pytree.tree_map_only(torch.Tensor, function, tree)
     return mapped
 
 
@@ -170,26 +234,29 @@ READ = "aten::_local_scalar_dense"
 
 def shapes_only_mode() -> Any:
     """Unlike that of `without_data`, it raises at the very line that reads a value."""
-    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+    return torch._subclasses.fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
 
 
 @contextlib.contextmanager
 def quiet_stand_ins() -> Iterator[None]:
     """torch logs a whole traceback for an operator that fails on them, and then raises it too."""
-    before, fake_tensor.log.disabled = fake_tensor.log.disabled, True
+    before, torch._subclasses.fake_tensor.log.disabled = (
+        torch._subclasses.fake_tensor.log.disabled,
+        True,
+    )
     try:
         yield
     finally:
-        fake_tensor.log.disabled = before
+        torch._subclasses.fake_tensor.log.disabled = before
 
 
 def is_stand_in(thing: object) -> bool:
-    return isinstance(thing, fake_tensor.FakeTensor)
+    return isinstance(thing, torch._subclasses.fake_tensor.FakeTensor)
 
 
 def stand_in(mode: Any, tensor: torch.Tensor) -> torch.Tensor:
     """A leaf like this one, on the CPU. A real scalar, such as a step count, keeps its value."""
-    with torch._C.DisableTorchFunction(), _python_dispatch._disable_current_modes():
+    with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
         if tensor.layout != torch.strided:
             raise NotImplementedError("the work on a sparse tensor depends on its data")
         is_known = tensor.dim() == 0 and not (tensor.is_meta or tensor.requires_grad)
@@ -209,13 +276,16 @@ def stand_in(mode: Any, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_about_values(error: Exception) -> bool:
-    kinds = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+    kinds = (
+        torch._subclasses.fake_tensor.DataDependentOutputException,
+        torch._subclasses.fake_tensor.DynamicOutputShapeException,
+    )
     return isinstance(error, kinds) or ".numpy() is not supported" in str(error)
 
 
 def stored_parts(tensor: Any) -> list[torch.Tensor]:
     """What holds its data: itself, unless it is sparse or a subclass made of other tensors."""
-    if _python_dispatch.is_traceable_wrapper_subclass(tensor):
+    if torch.utils._python_dispatch.is_traceable_wrapper_subclass(tensor):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [part for held in tensors_in(list(inner)) for part in stored_parts(held)]
     if tensor.layout == torch.sparse_coo:
@@ -246,8 +316,12 @@ def waiting_seeds(backend: Any) -> dict[str, Any]:
 # It numbers its nodes as it makes them, which ties a backward operator to its forward one.
 
 
+def node_counter() -> Callable[[], int]:
+    return torch._C._autograd._get_sequence_nr
+
+
 def next_node() -> int:
-    return torch._C._autograd._get_sequence_nr()
+    return node_counter()()
 
 
 def node_number(node: Any) -> int:
@@ -347,13 +421,13 @@ def wrap_compiled_graphs(wrap: Callable[[Any, Any, Describe], Any]) -> Callable[
 
     No public hook has both, short of replacing the user's backend.
     """
-    from torch._dynamo.output_graph import OutputGraph
-
-    original, active = OutputGraph.call_user_compiler, True
+    graphs = importlib.import_module("torch._dynamo.output_graph").OutputGraph
+    original, active = graphs.call_user_compiler, True
 
     def compile_graph(output: Any, graph: Any, inputs: Any) -> Any:
         compiled = original(output, graph, inputs)
-        stored = output.export or output.package is not None  # these get pickled
+        # These two kinds get pickled.
+        stored = getattr(output, "export", False) or getattr(output, "package", None) is not None
         if stored or not active:
             return compiled
         return wrap(graph, compiled, lambda: _compiled_frame(output))
@@ -361,10 +435,10 @@ def wrap_compiled_graphs(wrap: Callable[[Any, Any, Describe], Any]) -> Callable[
     def undo() -> None:
         nonlocal active
         active = False
-        if OutputGraph.call_user_compiler is compile_graph:
-            OutputGraph.call_user_compiler = original  # type: ignore[method-assign]
+        if graphs.call_user_compiler is compile_graph:
+            graphs.call_user_compiler = original
 
-    OutputGraph.call_user_compiler = compile_graph  # type: ignore[assignment]
+    graphs.call_user_compiler = compile_graph
     return undo
 
 
@@ -372,7 +446,9 @@ def without_data(args: Any) -> tuple[Any, Any]:
     """A mode in which operators only work out shapes, and the arguments as its tensors."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+    mode = torch._subclasses.fake_tensor.FakeTensorMode(
+        allow_non_fake_inputs=True, shape_env=ShapeEnv()
+    )
 
     def fake(tensor: torch.Tensor) -> torch.Tensor:
         made: torch.Tensor = mode.from_tensor(tensor.detach(), static_shapes=True)
@@ -380,7 +456,7 @@ def without_data(args: Any) -> tuple[Any, Any]:
             made = made.detach().requires_grad_(tensor.requires_grad)
             return made if tensor.is_leaf else made.clone()
 
-    return mode, _pytree.tree_map_only(torch.Tensor, fake, args)
+    return mode, torch.utils._pytree.tree_map_only(torch.Tensor, fake, args)
 
 
 def module_ids(node: torch.fx.Node) -> list[int]:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from steptally.adapters.releases import versions
 from steptally.adapters.torch import distributed, private
 from steptally.adapters.torch.flops.hardware import TorchHardware
-from steptally.adapters.versions import versions
 from steptally.flops import dtype_name
 
 #: A run uses one of these if it has made a part of the model, or an optimizer.

@@ -13,7 +13,6 @@ from steptally.adapters.options import read_options
 from steptally.adapters.tally import LoopTally
 from steptally.adapters.torch.arguments import Model, as_module, as_optimizers
 from steptally.adapters.torch.loop import TorchLoop
-from steptally.callbacks.guard import MEASURING
 from steptally.callbacks.options import BatchSizeFn, Out, Sync
 from steptally.checks import whole_number
 from steptally.errors import ConfigError
@@ -56,7 +55,7 @@ class Tally(LoopTally):
         peak_tflops: One device's peak in TFLOP/s, in place of the listed or measured one.
         gradient_norm: Also log `tally/gradient_norm`, which costs a pass over the gradients.
         profile: Such as (10, 13): trace the steps after the first 10, up to the 13th.
-        verbose: Fingerprint the parameter table and the closing summary.
+        verbose: Print the parameter table and the closing summary.
     """
 
     _loop: TorchLoop
@@ -93,18 +92,17 @@ class Tally(LoopTally):
     @property
     def should_step(self) -> bool:
         """Whether the current batch is a step's last: one in `accumulate`, and an epoch's last."""
-        turn = self._loop.turn
-        return turn is not None and turn.ends_step
+        return (active := self._loop.active) is not None and active.ends_step
 
     @property
     def step(self) -> int:
         """The current batch's step, counted from 1 over the run; outside the loop, those done."""
-        return self._loop.step_counter.position.steps + (self._loop.turn is not None)
+        return self._loop.step_counter.position.steps + (self._loop.active is not None)
 
     def log(self, loss: Any) -> None:
         """The current batch's loss, not divided by the accumulation. It is read later."""
-        if not torch.compiler.is_compiling() and (meter := self._loop.meter) is not None:
-            self._loop.guard.call(MEASURING, meter.log, loss)
+        if not torch.compiler.is_compiling() and (hooks := self._loop.hooks) is not None:
+            hooks.log(loss)
 
     def phase(
         self, name: str, parent: str | None = None
@@ -118,7 +116,7 @@ class Tally(LoopTally):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the run stands after its latest update, in plain values, for a checkpoint."""
-        return self._loop.state().to_dict()
+        return self._loop.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a checkpoint. Call it before `batches` or `rounds`."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,14 +9,15 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import TrainerCallback
 
+from steptally.adapters.measured_run import MeasuredRun
 from steptally.adapters.options import read_options
 from steptally.adapters.patches import Patches
+from steptally.adapters.releases import require, unsupported
 from steptally.adapters.torch.callback_spans import CallbackSpans, Span
 from steptally.adapters.transformers import private, step_budget
-from steptally.adapters.transformers.hooks import Run
-from steptally.callbacks.aggregator import Aggregator
+from steptally.adapters.transformers.hooks import TrainerHooks
 from steptally.callbacks.budget.step_counter import StepCounter
-from steptally.callbacks.guard import FOLLOWING, MEASURING, Guard
+from steptally.callbacks.guard import FOLLOWING, Guard
 from steptally.callbacks.options import BatchSizeFn, Out, Sync
 from steptally.callbacks.recorder import Recorder
 from steptally.errors import ConfigError
@@ -56,34 +56,34 @@ class Tally(CallbackSpans, TrainerCallback):
         self._options = read_options(locals())
         super().__init__()
         self._guard = Guard()
-        self._run: Run | None = None
-        self._aggregator: Aggregator | None = None
+        self._run: MeasuredRun | None = None  #: the current or latest
+        self._hooks: TrainerHooks | None = None
         self._steps = 0
 
     def summary(self) -> dict[str, Any]:
         """The canonical metrics of the current or latest run, with `steps` and `notes`."""
-        if self._run is not None:
-            self._run.collect()
-        if self._aggregator is None or MEASURING in self._guard.failed:
-            return {"steps": self._steps, "notes": list(self._guard.notes)}
-        return self._aggregator.summary()
+        return (self._run or MeasuredRun(self._options, self._guard)).summary(self._steps)
 
     def _open_span(self, recorder: Recorder, name: str, pause: bool, parent: str | None) -> Span:
-        return self._run.span(name, pause, parent) if self._run else contextlib.nullcontext()
+        return (self._hooks.torch if self._hooks else recorder).span(name, pause, parent)
 
     def _recorder(self) -> Recorder | None:
-        return self._run.meter.recorder if self._run and self._run.is_open else None
+        return None if self._run is None else self._run.recorder
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options, and no tie to a run."""
-        return {**vars(self), "_run": None, "_aggregator": None}
+        return {**vars(self), "_run": None, "_hooks": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _hooks=None)  # a pickle from release 0.1.0 has no such entry
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # No later hook comes before the Trainer has made its learning rate schedule.
         if self._options.budget is not None:
             trainer, patches = private.calling_trainer(), Patches()
             patches.wrap(trainer, "set_initial_training_values", partial(self._plan, trainer))
-            patches.wrap(trainer, private.EPOCH, partial(self._unless_spent, trainer))
+            if hasattr(trainer, private.EPOCH):  # or `_enforce` raises, where that matters
+                patches.wrap(trainer, private.EPOCH, partial(self._unless_spent, trainer))
 
     def _plan(self, trainer: Any, original: Callable[..., Any], args: Any, loader: Any) -> Any:
         if self not in trainer.callback_handler.callbacks:
@@ -101,23 +101,25 @@ class Tally(CallbackSpans, TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._close(completed=False)  # an earlier attempt, as with auto_find_batch_size
         self._guard = guard = Guard(budgeted=self._options.budget is not None)
-        self._aggregator, self._steps = None, state.global_step
+        self._run, self._steps = MeasuredRun(self._options, guard), state.global_step
         trainer = guard.follow(private.calling_trainer)
         planned = guard.follow(
             step_budget.make_plan, trainer, kwargs["train_dataloader"], self._options
         )
         if planned is not None and planned.finish is not None:
-            self._enforce(planned, planned.finish.step, state)
+            self._enforce(trainer, planned, planned.finish.step)
         if guard.may_measure() and FOLLOWING not in guard.failed:
-            self._run = guard.call(MEASURING, self._open_run, trainer, planned)
-            self._aggregator = self._run.meter.aggregator if self._run else None
+            self._run.call(self._attach, trainer, self._run, planned)
+            if self._hooks is None:
+                self._run.close(completed=False)
 
-    def _open_run(self, trainer: Any, planned: StepCounter) -> Run:
+    def _attach(self, trainer: Any, run: MeasuredRun, planned: StepCounter) -> None:
         callbacks = trainer.callback_handler.callbacks
         after = callbacks[callbacks.index(self) + 1 :] if self in callbacks else []
-        return Run(trainer, self._options, self._guard, planned, after)
+        self._hooks = TrainerHooks(trainer, run, planned, after)
 
-    def _enforce(self, planned: StepCounter, steps: int, state: Any) -> None:
+    def _enforce(self, trainer: Any, planned: StepCounter, steps: int) -> None:
+        state = trainer.state
         if steps != state.max_steps:
             text = (
                 f"{planned.budget} is {steps} steps, but the Trainer has made its schedule for "
@@ -128,32 +130,39 @@ class Tally(CallbackSpans, TrainerCallback):
             self._guard.warn(text)
             state.max_steps = steps
         if state.global_step >= steps:
+            try:
+                require(trainer, [private.EPOCH])
+            except AttributeError as error:
+                raise unsupported(planned.budget, "transformers", error) from error
             self._guard.warn(planned.nothing_to_train())
 
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if (recorder := self._recorder()) is not None:
+            recorder.look_closely()
+
     def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._run is not None:
-            self._run.end_batch(ends_step=False)
+        if self._hooks is not None:
+            self._hooks.end_batch(ends_step=False)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._steps = state.global_step
-        if self._run is not None:
-            self._run.end_batch(ends_step=True)
+        if self._hooks is not None:
+            self._hooks.end_batch(ends_step=True)
 
     def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         entry = state.log_history[-1] if state.log_history else {}
-        if self._run is not None and ("loss" in entry or "train_loss" in entry):
-            self._run.add_to_history(entry)
+        if self._hooks is not None and ("loss" in entry or "train_loss" in entry):
+            self._hooks.add_to_history(entry)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        run = self._run
         if self._options.budget is not None and state.global_step < state.max_steps:
             self._guard.note(f"the Trainer stopped before it reached {self._options.budget}.")
         self._close(completed=True)
-        if run is not None:
+        if self._run is not None:
             with tqdm.external_write_mode():  # the Trainer's bar is still open
-                self._guard.call(MEASURING, run.meter.outputs.print_summary, run.meter.aggregator)
+                self._run.print_summary()
 
     def _close(self, completed: bool) -> None:
-        run, self._run = self._run, None
-        if run is not None:
-            run.close(completed)
+        hooks, self._hooks = self._hooks, None
+        if hooks is not None:
+            hooks.close(completed)

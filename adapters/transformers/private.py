@@ -1,4 +1,4 @@
-"""Every use of the Trainer's internals. tests/adapters/test_private.py fails when one moves."""
+"""Every use of the Trainer's internals. tests/adapters/test_moved_names.py removes each one."""
 
 from __future__ import annotations
 

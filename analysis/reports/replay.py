@@ -116,7 +116,7 @@ def _digest(replays: Sequence[_RankReplay], headless: Sequence[Path]) -> Digest:
     ranks = tuple(replay.rank() for replay in replays)
     trainers = [rank for rank in ranks if any(len(process.steps) for process in rank.processes)]
     lead = (trainers or ranks)[0]
-    every = {replay.attempts[0].header.rank: replay.aggregator.symptoms() for replay in replays}
+    every = {replay.attempts[0].header.rank: replay.aggregator.evidence() for replay in replays}
     evidence = {r.number: own for r in trainers or [lead] if (own := every[r.number]) is not None}
     summary = dict(lead.summary)
     notes = [*notes_on(attempts, headless), *summary.pop("notes")]

@@ -11,12 +11,21 @@ from functools import partial
 from typing import Any
 
 from overhead_runs import figures
+from overhead_runs.calls import CallCounter
 from overhead_runs.figures import Row, Spread, added, at_least, at_most, ratio
 from overhead_runs.pace import Pace
 from overhead_runs.scale import Scale, Weight
 from overhead_runs.turns import Schedule, alone, interleave, together
 
 ADAPTERS = {"Lightning": "in_lightning", "torch": "in_torch", "JAX": "in_jax"}
+MOST_CALLS = 50
+#: The most time that a tally may add, as a share of what a peer adds.
+_TINY_TARGETS = (
+    ("Lightning", "The stock set", 1 / 2),
+    ("Lightning", "traceml-ai", 1 / 3),
+    ("torch", "`ThroughputMonitor`", 1),
+    ("JAX", "`ThroughputMonitor`", 1),
+)
 _KNOWN_SECONDS = 0.02
 #: A leak of one byte a step would be this much.
 _LEAST_LEAK = 900_000
@@ -43,22 +52,33 @@ def tiny(quick: bool) -> Iterator[Row]:
         variants[f"{name}, `Tally`"] = partial(run, module, "tallied")
     timed = interleave(variants, Schedule(10, 1, 2, 1) if quick else Schedule(100, 10, 21, 3))
     bases = dict.fromkeys(peers, "Lightning") | {f"{name}, `Tally`": name for name in ADAPTERS}
-    cost = {name: added(timed[name].rounds, timed[base].rounds) for name, base in bases.items()}
-    for name in ADAPTERS:
-        yield Row(f"{name}, a bare step", Spread.of(timed[name].rounds).text(".0f", " µs", 1e6))
-    for name, seconds in cost.items():
-        yield Row(f"{name}: added", Spread.of(seconds).text("+.0f", " µs", 1e6))
-    for ours, peer, limit in (
-        ("Lightning", "The stock set", 1 / 2),
-        ("Lightning", "traceml-ai", 1 / 3),
-        ("torch", "`ThroughputMonitor`", 1),
-        ("JAX", "`ThroughputMonitor`", 1),
+    for clock, times in (
+        ("wall time", {name: each.rounds for name, each in timed.items()}),
+        ("CPU time", {name: each.cpu_rounds for name, each in timed.items()}),
     ):
-        case = f"{ours}, `Tally` over {peer.replace('The', 'the')}"
-        if peer in cost:
-            yield at_most(case, ratio(cost[f"{ours}, `Tally`"], cost[peer]), limit)
-        else:
-            yield Row(case, "not run: pip install traceml-ai")
+        cost = {name: added(times[name], times[base]) for name, base in bases.items()}
+        for name in ADAPTERS:
+            bare = Spread.of(times[name]).text(".0f", " µs", 1e6)
+            yield Row(f"{name}, a bare step, {clock}", bare)
+        for name, seconds in cost.items():
+            yield Row(f"{name}: added {clock}", Spread.of(seconds).text("+.0f", " µs", 1e6))
+        for ours, peer, limit in _TINY_TARGETS:
+            case = f"{ours}, `Tally` over {peer.replace('The', 'the')}, {clock}"
+            if peer in cost:
+                yield at_most(case, ratio(cost[f"{ours}, `Tally`"], cost[peer]), limit)
+            else:
+                yield Row(case, "not run: pip install traceml-ai")
+
+
+def count_calls(module: str, steps: int) -> dict[str, float]:
+    return CallCounter(steps).calls_per_step(partial(run, module, "tallied"))
+
+
+def calls(quick: bool) -> Iterator[Row]:
+    for name, module in ADAPTERS.items():
+        found = sum(alone(partial(count_calls, module, 50 if quick else 2000)).values())
+        case = f"{name}, Python calls of ours in a step"
+        yield Row(case, f"{found:.1f}", f"at most {MOST_CALLS}", found <= MOST_CALLS)
 
 
 def busy_jax(quick: bool, device: str = "cpu") -> Iterator[Row]:

@@ -38,20 +38,24 @@ class Schedule(NamedTuple):
 
 
 class Baton(Pace):
-    """Times each turn, with the wait for the device at its end."""
+    """Times each turn, with the wait for the device at its end.
+
+    The CPU time is that of all the process's threads, and runs on between its turns.
+    """
 
     def __init__(self, pipe: Connection, schedule: Schedule) -> None:
         super().__init__(schedule.turns * schedule.steps_per_turn)
         self._pipe = pipe
         self._left = self._steps_per_turn = schedule.steps_per_turn
-        self._began = time.perf_counter()
+        self._began, self._cpu_began = time.perf_counter(), time.process_time()
 
     def step(self) -> None:
         self._left -= 1
         if not self._left:
             self.drain()
-            seconds = time.perf_counter() - self._began
+            seconds = (time.perf_counter() - self._began, time.process_time() - self._cpu_began)
             self.tidy()
+            self._cpu_began = time.process_time()
             self._pipe.send(seconds)
             self._pipe.recv()
             self._left, self._began = self._steps_per_turn, time.perf_counter()
@@ -62,12 +66,13 @@ Variant = Callable[[Baton], Any]
 
 class Timed(NamedTuple):
     rounds: list[float]  #: the seconds of a step, as each round's mean
+    cpu_rounds: list[float]  #: the same in the process's CPU time
     result: Any  #: what the variant returned
 
 
 def interleave(variants: Mapping[str, Variant], schedule: Schedule) -> dict[str, Timed]:
     names, order = list(variants), random.Random(0)
-    turns: dict[str, list[float]] = {name: [] for name in names}
+    turns: dict[str, list[tuple[float, float]]] = {name: [] for name in names}
     with contextlib.ExitStack() as stack:
         pipes = {n: stack.enter_context(_process(_play, variants[n], schedule)) for n in names}
         for _ in range(schedule.turns):
@@ -77,10 +82,11 @@ def interleave(variants: Mapping[str, Variant], schedule: Schedule) -> dict[str,
     size = schedule.turns_per_round
     starts = range(schedule.warm_turns, schedule.turns, size)
     steps = size * schedule.steps_per_turn
-    return {
-        name: Timed([sum(turns[name][n : n + size]) / steps for n in starts], results[name])
-        for name in names
-    }
+
+    def rounds(name: str, clock: int) -> list[float]:
+        return [sum(turn[clock] for turn in turns[name][n : n + size]) / steps for n in starts]
+
+    return {name: Timed(rounds(name, 0), rounds(name, 1), results[name]) for name in names}
 
 
 def alone(job: Callable[[], Any]) -> Any:

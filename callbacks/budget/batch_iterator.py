@@ -31,7 +31,7 @@ class LoaderInfo(NamedTuple):
 
 
 class BatchIterator:
-    """Its caller counts each batch in the step counter before it draws the next.
+    """Draws the batches. Its caller counts each in the step counter before it draws the next.
 
     Without a budget it makes one pass, and does nothing to the loader. `ask` gives the numbers
     of all the ranks that must take the same steps.
@@ -145,7 +145,7 @@ class BatchIterator:
         if self._heard is None:
             heard = self._ask(f"loader's length for {budget}", mine := epoch_length.numbers_of(own))
             self._heard = [] if set(heard) == {mine} else heard
-        shape = epoch_length.common_shape(own, self._heard, budget, self._loader)
+        shape = epoch_length.looping_shape(own, self._heard, budget, self._loader)
         epoch_length.remark_on(self._heard, self._guard)
         return shape
 
@@ -203,9 +203,9 @@ class BatchIterator:
 
     def _replay(self, batches: int) -> None:
         counter, steps = self._step_counter, self._step_counter.position.steps
-        counter.position, counter.batches = Position(), 0
+        counter.rewind()
         while counter.batches < batches or counter.position.steps < steps:
-            counter.count(self._size_of(self._next()), self.ends_pass())
+            counter.count(self._size_of(self.draw()), counter.next_ends_step(self.ends_pass()))
 
     def ends_pass(self) -> bool:
         """Whether the batch just drawn is a last one that only the data itself can show."""
@@ -224,10 +224,7 @@ class BatchIterator:
         self._unused.append(batch)
 
     def draw(self) -> Any:
-        """The next batch, or END."""
-        return END if self._step_counter.spent else self._next()
-
-    def _next(self) -> Any:
+        """Return the next batch. Without a budget, return END once the data has ended."""
         if self._unused:
             return self._unused.pop()
         counter, budget = self._step_counter, self._step_counter.budget

@@ -44,17 +44,29 @@ def epoch_length(
 
 
 def numbers_of(shape: EpochShape) -> Numbers:
+    """Return what a rank tells the others of its loader."""
     return shape.batches, shape.batch_size, shape.samples
 
 
-def common_shape(
-    own: EpochShape, heard: Sequence[Numbers], budget: Budget, loader: Any
-) -> EpochShape:
-    """An epoch is as long as the longest rank's, and the others go round their data sooner."""
+def common_shape(own: EpochShape, heard: Sequence[Numbers]) -> EpochShape:
+    """Return the epoch that all ranks plan by. It is as long as the longest rank's."""
     if not heard:
         return own
-    lengths, sizes, totals = (_all_known(column) for column in zip(*heard, strict=True))
-    if lengths and min(lengths) == 0:
+    lengths, sizes, totals, *_ = (_all_known(column) for column in zip(*heard, strict=True))
+    batches, samples = max(lengths, default=None), None
+    if batches and totals and min(lengths):  # a shorter rank goes round its data sooner
+        samples = _mean([Fraction(n * batches, b) for n, b in zip(totals, lengths, strict=True)])
+    return replace(
+        own, batches=batches, batch_size=_mean(sizes) if sizes else None, samples=samples
+    )
+
+
+def looping_shape(
+    own: EpochShape, heard: Sequence[Numbers], budget: Budget, loader: Any
+) -> EpochShape:
+    """Like `common_shape`, for a loop in which a rank starts its data again once that has ended."""
+    lengths = _all_known([numbers[0] for numbers in heard])
+    if 0 in lengths:
         raise loaders.no_batches(budget)
     uneven = len(set(lengths)) > 1
     if uneven and loaders.sharding_of(loader):
@@ -63,21 +75,11 @@ def common_shape(
             f"loader must start each pass on all of them at once, so {budget} would hang. Prepare "
             "it with even_batches=True."
         )
-    batches = max(lengths, default=None)
-    samples = None
-    if batches and totals:
-        samples = _mean([Fraction(n * batches, b) for n, b in zip(totals, lengths, strict=True)])
-    return replace(
-        own,
-        batches=batches,
-        batch_size=_mean(sizes) if sizes else None,
-        samples=samples,
-        declared=own.declared or uneven,
-    )
+    return replace(common_shape(own, heard), declared=own.declared or uneven)
 
 
 def remark_on(heard: Sequence[Numbers], guard: Guard) -> None:
-    """Shares of data that does not divide evenly differ by one batch at most."""
+    """Say if the ranks' data differs. One batch more is normal, and gets only a note."""
     if len(set(heard)) > 1:
         guard.note(
             "the processes' data differs in size, so samples, tokens and their rates are estimates "

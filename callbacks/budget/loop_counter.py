@@ -1,4 +1,4 @@
-"""Pacers for hand-written loops, where nothing but the count of batches tells where a step ends."""
+"""The step counter of a hand-written loop, where only the count of batches shows a step's end."""
 
 from __future__ import annotations
 
@@ -8,141 +8,92 @@ from dataclasses import replace
 from steptally.accumulation import Accumulation
 from steptally.budget import Budget, EpochShape, Finish
 from steptally.callbacks.budget.step_counter import StepCounter
-from steptally.position import BatchSize, Position
+from steptally.position import Position
 
 
 class LoopCounter(StepCounter):
-    """It is given shapes with `accumulate=1`, and its epochs are the passes over the data."""
+    """Its epochs are the passes over the data, and it is given shapes with `accumulate=1`.
 
-    #: Whether the last batch of an epoch cuts a step short.
-    has_short_steps = False
+    `accumulate` is the batches in a step, where an epoch's last batch also ends one. It is an
+    `Accumulation` where steps run on across epochs. `batches` and `steps` are an earlier attempt's.
+    """
 
-    def __init__(self, budget: Budget | None, replicas: int, steps: int, batches: int) -> None:
+    def __init__(
+        self,
+        budget: Budget | None,
+        replicas: int,
+        accumulate: int | Accumulation,
+        steps: int = 0,
+        batches: int | None = None,
+    ) -> None:
         super().__init__(budget, replicas)
-        self.batches = batches  #: in the whole run, earlier attempts included
-        if batches:
+        self._carried = accumulate if isinstance(accumulate, Accumulation) else None
+        self._accumulate = 1 if isinstance(accumulate, Accumulation) else accumulate
+        #: Whether the last batch of an epoch cuts a step short.
+        self.has_short_steps = self._accumulate > 1
+        self.each_batch_steps = accumulate == 1 if self._carried is None else self._carried.is_one
+        # Until an epoch's length is known, this may be only a lower bound.
+        self.batches = (self.batches_in(steps) or steps) if batches is None else batches
+        self._epochs_in_batches = self._carried is not None  # a shape's steps are then its batches
+        if self._carried is not None:
+            steps = self._carried.steps_in(self.batches)
+            self._in_step = self.batches - self._carried.batches_in(steps)
+        if self.batches:
             self.position = Position(steps, samples=None, tokens=None)
+        self._is_planned = False
+
+    def rewind(self) -> None:
+        """Go back to the start of the run, to count an earlier attempt's batches again."""
+        self.position, self.batches, self._in_step = Position(), 0, 0
 
     def set_replicas(self, replicas: int) -> None:
-        """The data-parallel size was mistaken, also in the totals of a resumed run. Plan again."""
+        """Correct the data-parallel size, also in the totals of a resumed run. Then plan again."""
         at = self.position
         samples, tokens = (n and n * replicas // self.replicas for n in (at.samples, at.tokens))
         self.position, self.replicas = at._replace(samples=samples, tokens=tokens), replicas
-
-    def ends_step(self, ends_pass: bool = False) -> bool:
-        """Whether the next batch to be counted does."""
-        raise NotImplementedError
-
-    def batches_in(self, steps: int) -> int | None:
-        """The batches in the run's first steps, where that is known."""
-        raise NotImplementedError
-
-    @property
-    def _is_between_steps(self) -> bool:
-        raise NotImplementedError
-
-    def count(self, size: BatchSize, ends_pass: bool = False) -> bool:
-        """Count a batch, and say whether it ended a step."""
-        ends_step = self.ends_step(ends_pass)
-        self.batches += 1
-        self.advance(size, ends_step=ends_step, ends_epoch=False)
-        return ends_step
-
-    @property
-    def spent(self) -> bool:
-        """Whether to stop here. Unlike `finished`, it may be asked in the middle of a step."""
-        return self.finished and (self._is_between_steps or not self.counting_samples)
-
-    def _anchor(self) -> tuple[int, int]:
-        return 0, 0
-
-    @property
-    def _goes_by_count(self) -> bool:
-        """Whether epochs count from the start of the run, wherever the passes really end."""
-        return self.shape.declared or self.budget is not None
-
-
-class CarryingCounter(LoopCounter):
-    """For accumulation that runs on across epochs, after `batches` of an earlier attempt."""
-
-    def __init__(
-        self, budget: Budget | None, replicas: int, accumulation: Accumulation, batches: int = 0
-    ) -> None:
-        super().__init__(budget, replicas, accumulation.steps_in(batches), batches)
-        self._accumulation = accumulation
-
-    def _finish_of(self, budget: Budget) -> Finish | None:
-        finish = super()._finish_of(budget)
-        if finish is None or budget.steps is not None:
-            return finish
-        return Finish(self._accumulation.steps_covering(finish.step), None)
-
-    def _epoch(self) -> float | None:
-        at, length = self.position, self.shape.batches
-        if not length:
-            return None
-        return (self.batches if self._goes_by_count else at.epoch * length + at.batch) / length
-
-    def ends_step(self, ends_pass: bool = False) -> bool:
-        return self._accumulation.steps_in(self.batches + 1) > self.position.steps
-
-    def batches_in(self, steps: int) -> int:
-        return self._accumulation.batches_in(steps)
-
-    @property
-    def _is_between_steps(self) -> bool:
-        return self.batches_in(self.position.steps) == self.batches
-
-
-class EpochCounter(LoopCounter):
-    """For accumulation that starts afresh in each epoch, after `steps` of an earlier attempt."""
-
-    def __init__(self, budget: Budget | None, replicas: int, accumulate: int, steps: int) -> None:
-        # Until an epoch's length is known, the steps are only a lower bound on the batches.
-        super().__init__(budget, replicas, steps, steps)
-        self.has_short_steps = accumulate > 1
-        self._accumulate = accumulate
-        self._in_step = 0
-        self._planned = False
 
     def plan(
         self, shapes: Sequence[EpochShape], *, regular: bool = True, limits: Sequence[Budget] = ()
     ) -> None:
         shape = replace(shapes[0], accumulate=self._accumulate)
         super().plan([shape], regular=regular, limits=limits)
-        if not self._planned:
-            self._planned, self.batches = True, self.batches_in(self.position.steps) or self.batches
-
-    def batches_in(self, steps: int) -> int | None:
-        if not (self.shape.batches and self.shape.steps):
-            return None if self.has_short_steps else steps
-        epochs, steps = divmod(steps, self.shape.steps)
-        return epochs * self.shape.batches + steps * self._accumulate
+        self._epochs_by_count |= self.budget is not None
+        if self.has_short_steps and not self._is_planned:
+            self.batches = self.batches_in(self.position.steps) or self.batches
+        self._is_planned = True
 
     def _finish_of(self, budget: Budget) -> Finish | None:
         shape = self.shape
         if shape.samples is None and shape.batches and shape.batch_size:
             # Batches may be taken to be full, but an epoch's last step may not.
             shape = replace(shape, samples=shape.batches * shape.batch_size)
-        return budget.finish([shape])
+        finish = budget.finish([shape])
+        if self._carried is None or finish is None or budget.steps is not None:
+            return finish
+        return Finish(self._carried.steps_covering(finish.step), None)
 
-    def _epoch(self) -> float | None:
-        if self._goes_by_count and self.shape.steps:
-            return self.position.steps / self.shape.steps
-        return super()._epoch()
+    def batches_in(self, steps: int) -> int | None:
+        """Return the batches in the run's first steps, where that is known."""
+        if self._carried is not None:
+            return self._carried.batches_in(steps)
+        if not (self.shape.batches and self.shape.steps):
+            return None if self.has_short_steps else steps
+        epochs, steps = divmod(steps, self.shape.steps)
+        return epochs * self.shape.batches + steps * self._accumulate
 
-    def ends_step(self, ends_pass: bool = False) -> bool:
+    def next_ends_step(self, ends_pass: bool) -> bool:
+        """Say whether the next batch ends a step. `ends_pass` says that it is the data's last."""
+        if self._carried is not None:
+            return self._carried.steps_in(self.batches + 1) > self.position.steps
         if self._in_step + 1 == self._accumulate:
             return True
         if not (length := self.shape.batches):
             return ends_pass
-        return ((self.batches if self._goes_by_count else self.position.batch) + 1) % length == 0
-
-    def count(self, size: BatchSize, ends_pass: bool = False) -> bool:
-        ends_step = super().count(size, ends_pass)
-        self._in_step = 0 if ends_step else self._in_step + 1
-        return ends_step
+        # Under a budget, epochs count from the start of the run, wherever the passes really end.
+        by_count = self.shape.declared or self.budget is not None
+        return ((self.batches if by_count else self.position.batch) + 1) % length == 0
 
     @property
-    def _is_between_steps(self) -> bool:
-        return not self._in_step
+    def spent(self) -> bool:
+        """Whether to stop here. Unlike `finished`, it may be asked in the middle of a step."""
+        return self.finished and not (self._in_step and self.counting_samples)

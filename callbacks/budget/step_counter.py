@@ -1,22 +1,23 @@
-"""Counts steps against the budget. It sits outside the guard: a budget holds or it raises."""
+"""Counts steps against the budget. It is outside the guard: a budget holds, or it raises."""
 
 from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from typing import NamedTuple
+
+import msgspec
 
 from steptally.budget import Budget, EpochShape, Finish, ceil_div
 from steptally.errors import ConfigError
 from steptally.position import BatchSize, Position
 
 
-class StepProgress(NamedTuple):
-    """Where a run stands after a step. None stands for unknown."""
+class StepProgress(msgspec.Struct, frozen=True):
+    """How far a run has come after a step. None stands for unknown."""
 
     step: int
     epoch: float | None = None
-    progress: float | None = None
+    share: float | None = None  #: of the whole run
     steps_left: int | None = None
 
 
@@ -27,11 +28,17 @@ class StepCounter:
         self.budget = budget
         self.replicas = replicas
         self.position = Position()
+        self.batches = 0  #: in the whole run; only a LoopCounter has an earlier attempt's too
+        self._in_step = 0  #: batches of the step under way
         self.shape = EpochShape()
+        #: How `epoch` is found: from the start of the run, and not of the pass; and in batches.
+        self._epochs_by_count = self._epochs_in_batches = False
         self.finish: Finish | None = None
         #: True if real batch sizes decide the end; `finish` is then a forecast at best.
         self.counting_samples = False
+        #: The shapes of the epochs to come, the first one's number, and the steps before it.
         self._outlook: tuple[Sequence[EpochShape], int, int] = ([self.shape], 0, 0)
+        self._round_ends: dict[int, int] = {}
 
     def plan(
         self, shapes: Sequence[EpochShape], *, regular: bool = True, limits: Sequence[Budget] = ()
@@ -42,8 +49,11 @@ class StepCounter:
         sizes in the shape. `limits` are the framework's own, for a run without a budget.
         """
         self.shape = shape = shapes[0]
-        at = self.position
-        self._outlook = (shapes, *self._anchor())
+        at, self._round_ends = self.position, {}
+        self._outlook = (shapes, at.epoch, at.steps - at.epoch_steps)
+        self._epochs_by_count = shape.declared
+        if shape.declared:
+            self._outlook = (shapes, 0, 0)
         if self.budget is None:
             ends = [self._finish_of(limit) for limit in limits]
             known = [end for end in ends if end is not None]
@@ -70,22 +80,19 @@ class StepCounter:
         return budget.finish(*self._outlook)
 
     def round_end(self, number: int) -> int:
-        """The last step of a round, once a budget in rounds has been planned."""
-        assert self.budget is not None
-        finish = self._finish_of(self.budget.first(number))
-        assert finish is not None
-        return finish.step
+        """Return the last step of a round, once a budget in rounds has been planned."""
+        if number not in self._round_ends:
+            assert self.budget is not None
+            finish = self._finish_of(self.budget.first(number))
+            assert finish is not None
+            self._round_ends = {number: finish.step}  # a loop asks for the same in each step
+        return self._round_ends[number]
 
     def rounds_done(self) -> int:
         if self.finish is None or self.budget is None or self.budget.rounds is None:
             return 0
         rounds = range(1, self.budget.rounds + 1)
         return bisect_right(rounds, self.position.steps, key=self.round_end)
-
-    def _anchor(self) -> tuple[int, int]:
-        """The epoch from which the plan looks ahead, and the steps before that epoch."""
-        at = self.position
-        return (0, 0) if self.shape.declared else (at.epoch, at.steps - at.epoch_steps)
 
     def _cannot_plan(self) -> ConfigError:
         if self.budget is not None and self.budget.epochs is not None:
@@ -101,22 +108,40 @@ class StepCounter:
             "Give the loader a batch_size, or pass steps=."
         )
 
-    def expect(self, size: BatchSize) -> None:
-        """Before a batch is trained on, make sure that the budget can count it."""
-        if self.counting_samples and size.samples is None:
-            if self.finish is None:
-                raise ConfigError(
-                    f"{self.budget} needs the size of each batch, and this one does not show it. "
-                    "Pass a batch_size_fn= that returns it, or use steps=."
-                )
-            self.counting_samples = False
+    def expect_unknown_size(self) -> None:
+        """Call before training on a batch of unknown size, in case the budget counts samples."""
+        if self.counting_samples and self.finish is None:
+            raise ConfigError(
+                f"{self.budget} needs the size of each batch, and this one does not show it. "
+                "Pass a batch_size_fn= that returns it, or use steps=."
+            )
+        self.counting_samples = False
 
-    def after(self, size: BatchSize, ends_step: bool, ends_epoch: bool) -> Position:
-        """The position behind the next batch."""
-        return self.position.after_batch(size, self.replicas, ends_step, ends_epoch)
-
-    def advance(self, size: BatchSize, ends_step: bool, ends_epoch: bool) -> None:
-        self.position = self.position.after_batch(size, self.replicas, ends_step, ends_epoch)
+    def count(
+        self, size: BatchSize, ends_step: bool, ends_epoch: bool = False
+    ) -> StepProgress | None:
+        """Count a batch. If it ends a step, return how far the run has come."""
+        self.position = at = self.position.after_batch(size, self.replicas, ends_step, ends_epoch)
+        self.batches += 1
+        if not ends_step:
+            self._in_step += 1
+            return None
+        steps, finish, epoch, self._in_step = at.steps, self.finish, None, 0
+        if per_epoch := self.shape.steps:
+            if self._epochs_by_count:
+                epoch = (self.batches if self._epochs_in_batches else steps) / per_epoch
+            else:
+                in_epoch = at.batch if self._epochs_in_batches else at.epoch_steps
+                epoch = (at.epoch * per_epoch + in_epoch) / per_epoch
+        if self.counting_samples and self.budget and self.budget.samples and at.samples:
+            left = ceil_div(max(self.budget.samples - at.samples, 0) * steps, at.samples)
+            return StepProgress(steps, epoch, min(at.samples / self.budget.samples, 1.0), left)
+        # Without a budget, the framework's limit may have been raised since the plan was made.
+        if finish is None or self.counting_samples or (self.budget is None and steps > finish.step):
+            return StepProgress(steps, epoch)
+        if steps >= finish.step:
+            return StepProgress(steps, epoch, 1.0, 0)
+        return StepProgress(steps, epoch, steps / finish.step, finish.step - steps)
 
     def enter_epoch(self, epoch: int) -> None:
         """Follow the loop to `epoch`, also where the last one ended sooner than planned."""
@@ -129,11 +154,11 @@ class StepCounter:
         if self.budget is None:
             return False
         if self.counting_samples:
-            return self.standing().steps_left == 0
+            return (self.position.samples or 0) >= (self.budget.samples or 0)
         return self.finish is not None and self.position.steps >= self.finish.step
 
     def missed_samples(self, budget: Budget | None = None) -> str | None:
-        """A warning, if a run that followed a plan in samples has ended over a step off."""
+        """Return a warning if a run that followed a plan in samples has ended over a step off."""
         budget, seen = budget or self.budget, self.position.samples
         if budget is None or budget.samples is None or not seen or not self.position.steps:
             return None
@@ -148,37 +173,17 @@ class StepCounter:
     def nothing_to_train(self) -> str:
         return f"the run has already reached {self.budget}, so nothing was trained."
 
-    def _epoch(self) -> float | None:
-        at, per_epoch = self.position, self.shape.steps
-        if not per_epoch:
-            return None
-        steps = at.steps if self.shape.declared else at.epoch * per_epoch + at.epoch_steps
-        return steps / per_epoch
-
-    def standing(self) -> StepProgress:
-        at, epoch = self.position, self._epoch()
-        if self.counting_samples and self.budget and self.budget.samples and at.samples:
-            missing = max(self.budget.samples - at.samples, 0)
-            left = ceil_div(missing * max(at.steps, 1), at.samples)
-            return StepProgress(at.steps, epoch, min(at.samples / self.budget.samples, 1.0), left)
-        # Without a budget, the framework's limit may have been raised since the plan was made.
-        overrun = self.budget is None and self.finish is not None and at.steps > self.finish.step
-        if self.finish is None or self.counting_samples or overrun:
-            return StepProgress(at.steps, epoch)
-        left = max(self.finish.step - at.steps, 0)
-        return StepProgress(at.steps, epoch, at.steps / self.finish.step if left else 1.0, left)
-
     def _batches_to(self, finish: Finish) -> int:
-        """From the start of the current epoch, if it went on for long enough."""
+        """Count from the start of the current epoch, as if that went on for long enough."""
         at = self.position
         return (finish.step - at.steps + at.epoch_steps) * self.shape.accumulate
 
     def ends_within(self, batches: int) -> bool:
-        """Whether the run is over once the current epoch has had this many batches."""
+        """Say whether the run is over once the current epoch has had this many batches."""
         return self.finish is not None and self._batches_to(self.finish) <= batches
 
     def batches_in_epoch(self) -> int | None:
-        """How many batches the current epoch will have had when it, or the run, ends."""
+        """Return how many batches the current epoch will have had when it, or the run, ends."""
         at, shape = self.position, self.shape
         if self.finish is None:
             return shape.batches

@@ -7,11 +7,15 @@ import hashlib
 import json
 import math
 import os
+import platform
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Protocol
 
-from steptally.callbacks.backend import Hardware
+import platformdirs
+import psutil
+
 from steptally.flops import TERA
 from steptally.rows import DevicePeak
 
@@ -28,8 +32,33 @@ _CACHE_SECONDS = 7 * 24 * 3600
 _measured: dict[Path, float] = {}
 
 
+class Hardware(Protocol):
+    """The device that trains, as far as its peak goes."""
+
+    name: str  #: as its driver reports it
+    whole: bool  #: False for a part of the chip that `name` stands for
+    setup: str  #: all else that a measured peak depends on
+
+    def usual_dtype(self) -> str:
+        """Return the dtype of the model's products, as far as that shows without counting them."""
+
+    def matrix_product(self, dtype: str, size: int) -> Callable[[int], None]:
+        """Return a function that multiplies two square matrices so many times, and waits."""
+
+
+def processor() -> tuple[str, int]:
+    """Return the CPU's name, and the cores that this process may use."""
+    name = platform.machine()
+    with contextlib.suppress(OSError, StopIteration):  # neither psutil nor `platform` has the name
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        name = next(x for x in lines if x.startswith("model name")).partition(":")[2].strip()
+    process = psutil.Process()
+    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
+    return name if "CPU" in name else f"{name} CPU", cores or 1
+
+
 def measure_peak(hardware: Hardware, dtype: str) -> float:
-    """In TFLOP/s. The result is cached."""
+    """Measure the peak in TFLOP/s, and cache it."""
     best = 0.0
     for size in _SIZES:
         multiply = hardware.matrix_product(dtype, size)
@@ -71,7 +100,7 @@ def forget(peaks: Iterable[DevicePeak]) -> None:
 
 
 def _folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "steptally")
+    return platformdirs.user_cache_path("steptally", appauthor=False)
 
 
 def _file(hardware: Hardware, dtype: str) -> Path:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from steptally import names
-from steptally.callbacks.backend import Hardware
 from steptally.callbacks.flops import measured_peak
-from steptally.callbacks.guard import FLOPS, PEAKS
+from steptally.callbacks.flops.measured_peak import Hardware
+from steptally.callbacks.guard import FLOPS, FOLLOWING, MEASURING, PEAKS
 from steptally.callbacks.options import Options
 from steptally.callbacks.recorder import Recorder
 from steptally.flops import Flops, blend
@@ -20,8 +20,8 @@ _ANY_DTYPE = "any"
 _NO_STEP = Flops()
 
 
-class FlopMeter:
-    """The calls are any number of `add`, then `end_step`."""
+class StepFlops:
+    """A backend's counters put each batch's work in `parts`, and the recorder calls `end_step`."""
 
     def __init__(
         self, options: Options, recorder: Recorder, hardware: Callable[[], Hardware]
@@ -29,9 +29,10 @@ class FlopMeter:
         self._given = options.flops_per_step
         self._given_peak = options.peak_tflops
         self._recorder = recorder
-        self._guard = recorder.aggregator.guard
+        self._guard = recorder.guard
         self._hardware = hardware
-        self._parts: list[Flops | None] = []
+        self.parts: list[Flops | None] = []  #: None for work of unknown size
+        self.steps = 0
         self._fixed: Flops | None = None
         self._usual = _NO_STEP  #: the last step's, which has nothing new if it comes again
         self._dtypes: set[str] = set()
@@ -39,15 +40,16 @@ class FlopMeter:
         self._newly_opaque: set[str] = set()
         if self._given is not None and self._given_peak is not None:
             self._fixed = Flops({_ANY_DTYPE: self._given}, None)
+        #: With `flops_per_step=`, one step is still counted, for the dtypes that it runs in.
+        self.needs_counts = self._fixed is None
+        #: Set where a compiler has run, whose work would be taken for a part of the batch's.
+        self.has_compiled = False
 
     @property
-    def needs_counts(self) -> bool:
-        """With `flops_per_step=`, one step is still counted, for the dtypes that it runs in."""
-        return self._fixed is None
-
-    def add(self, flops: Flops | None) -> None:
-        """Work of the current step; None for work of unknown size."""
-        self._parts.append(flops)
+    def may_count(self) -> bool:
+        """Counting slows a step, so it stays out of a profile."""
+        is_off = not self._guard.failed.isdisjoint((FLOPS, MEASURING, FOLLOWING))
+        return not (is_off or self._recorder.is_profiling)
 
     def counted(self, opaque: Iterable[str] = ()) -> None:
         """Counting has slowed the current step, and has met these kernels with no formula."""
@@ -55,12 +57,13 @@ class FlopMeter:
         self._newly_opaque |= set(opaque) - self._opaque
 
     def note(self, text: str) -> None:
-        """Something about the count, which is of no interest where the user gave that."""
+        """Keep a note on the count, unless the user gave that."""
         if self._given is None:
             self._guard.note(text)
 
     def end_step(self) -> Flops | None:
-        parts, self._parts = self._parts, []
+        self.steps += 1
+        parts, self.parts = self.parts, []
         if len(parts) == 1 and parts[0] is self._usual and FLOPS not in self._guard.failed:
             return self._usual
         known = [part for part in parts if part is not None]
@@ -69,6 +72,7 @@ class FlopMeter:
             flops = known[0] if len(known) == 1 else blend((1, part) for part in known)
         if self._given is not None:
             flops = self._fixed = self._fixed or self._spread(self._given, flops)
+            self.needs_counts = False
         elif self._newly_opaque:
             self._report_opaque()
         for dtype in flops.dtypes if flops is not None else ():
@@ -104,7 +108,7 @@ class FlopMeter:
             else:
                 tflops = measured_peak.cached_peak(hardware, dtype)
                 if tflops is None:
-                    with self._recorder.pause(names.PEAK_BENCHMARK):
+                    with self._recorder.span(names.PEAK_BENCHMARK, pause=True):
                         tflops = measured_peak.measure_peak(hardware, dtype)
                 peak = DevicePeak(dtype, tflops, "measured", hardware.name)
         self._recorder.aggregator.add(peak)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple, Protocol
 
 from steptally.callbacks.flops.curve_fit import Outline, predict
 from steptally.flops import Flops, blend
@@ -24,6 +24,12 @@ _REMEMBERED = 4096
 
 #: What may change the work besides the shapes, and those.
 Key = tuple[Hashable, Outline]
+
+
+class CountedRun(Protocol):
+    steps: int  #: that have ended
+
+    def note(self, text: str) -> None: ...
 
 
 class _Count(NamedTuple):
@@ -62,30 +68,29 @@ class FlopTable:
     `checks`, the key is taken to settle the work.
     """
 
-    def __init__(self, note: Callable[[str], None], checks: bool = True) -> None:
-        self._note = note
+    def __init__(self, run: CountedRun, checks: bool = True) -> None:
+        self._run = run
+        self._note = run.note
         self._checks = checks
         self._shapes: OrderedDict[Key, _Shape] = OrderedDict()
         self._predicted: dict[Key, Flops | None] = {}
         self._routes: set[Hashable] = set()
-        self._step = 0
-        self._spent: float = 0
-        self._spent_in_step = False
+        self._spent: float = 0  #: of the allowance, as of the end of the step below
+        self._spent_in_step = -1
 
-    def end_step(self) -> None:
-        self._step += 1
-        if self._spent or self._spent_in_step:
-            self._spent = max(self._spent + self._spent_in_step - 1 / _REFILL_STEPS, 0)
-            self._spent_in_step = False
+    def _spent_before(self, step: int) -> float:
+        if step == self._spent_in_step:
+            return self._spent - 1
+        return max(self._spent - (step - self._spent_in_step) / _REFILL_STEPS, 0)
 
     def wants(self, key: Key) -> bool:
         """Whether to count the batch that is about to run."""
-        step, shape = self._step, self._shapes.get(key)
+        step, shape = self._run.steps, self._shapes.get(key)
         if self._checks and (step in _FIRST_CHECKS or step % _CHECK_GAP == _CHECK_GAP - 1):
             return True
         if shape is not None and not (shape.wanted or shape.awaited):
             return False
-        affordable = self._spent < _ALLOWANCE
+        affordable = self._spent_before(step) < _ALLOWANCE
         is_open = affordable and step % 7 in _OPEN_STEPS
         if shape is not None:
             return (is_open and shape.wanted > 0) or (affordable and shape.expects_new_route)
@@ -96,7 +101,8 @@ class FlopTable:
         return is_open if len(self._shapes) < _MOST_SHAPES else step % _REFILL_STEPS == 0
 
     def counted(self, key: Key, route: Hashable, flops: Flops) -> None:
-        self._spent_in_step = True
+        step = self._run.steps
+        self._spent, self._spent_in_step = self._spent_before(step) + 1, step
         self._predicted.clear()
         if route is not None and len(self._routes) < 2:
             self._routes.add(route)

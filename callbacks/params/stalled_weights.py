@@ -62,6 +62,7 @@ class StalledWeights:
     def __init__(self) -> None:
         self.cleared: set[Tensor] = set()
         self.moving: set[Tensor] = set()
+        self.needs_steps = True
         self._starved: dict[Tensor, int] = {}  # for how many updates
         self._unproven: set[Tensor] = set()
         self._stuck: dict[Tensor, tuple[Motion, int]] = {}
@@ -72,13 +73,12 @@ class StalledWeights:
         self._told: dict[str, Collection[Tensor]] = {}
 
     def add(self, step: Step, looks: Sequence[PendingSample]) -> list[Stall]:
-        """The rows that are news after this step."""
-        if not (looks or self._starved or self._unproven or self._steps < EARLY_STEPS):
-            return []
+        """Return the rows that have changed. Call it with samples, or while it `needs_steps`."""
         self._steps, self._last_step = self._steps + 1, step.step
         self._follow_rates(step.learning_rates or {})
         for look in looks:
             self._see(look())
+        self.needs_steps = bool(self._starved or self._unproven or self._steps < EARLY_STEPS)
         is_due = self._steps == EARLY_STEPS or (looks and self._steps > EARLY_STEPS)
         return self._news() if is_due else []
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from steptally.callbacks.guard import Guard
 from steptally.callbacks.options import BatchSizeFn
 from steptally.position import BatchSize
 
@@ -17,6 +18,7 @@ _TOKEN_KEYS = ("input_ids", "token_ids", "tokens")
 _SAMPLE_KEYS = ("input_ids", "labels", "pixel_values")
 _DEEPEST = 6
 SIZES = "counting samples and tokens"
+UNKNOWN_SIZE = BatchSize()
 _FIX = "Pass batch_size_fn=, a function from a batch to its samples or to (samples, tokens)."
 
 Path = tuple[Any, ...]
@@ -38,6 +40,9 @@ class ByLayout(Generic[T]):
         self._read = read
         self._layout: tuple[Any, ...] | None = None
         self._found: T
+
+    def forget(self) -> None:
+        self._layout = None
 
     def read(self, batch: Any) -> T:
         kind = type(batch)
@@ -72,13 +77,9 @@ class BatchReader:
         self._has_been_full = False
         # A list of samples is recognised at full length; a short last batch has it in that place.
         self._list_path: Path | None = None
-        self._quickly = ByLayout(self._read).read
 
     def __call__(self, batch: Any) -> BatchSize:
         """Raises ValueError where the batch does not show its size beyond doubt."""
-        return self._quickly(batch)
-
-    def _read(self, batch: Any) -> BatchSize:
         if batch is None:
             return BatchSize(0, 0)
         arrays: list[_Array] = []
@@ -181,11 +182,21 @@ def _tokens(arrays: list[_Array]) -> int | None:
     return None
 
 
-def reader_for(
-    batch_size_fn: BatchSizeFn | None, expected: int | None
+def size_reader(
+    guard: Guard, batch_size_fn: BatchSizeFn | None, read: Callable[[Any], BatchSize]
 ) -> Callable[[Any], BatchSize]:
-    """The user's function, if there is one, or else a reader for a loader of this batch size."""
-    return BatchReader(expected) if batch_size_fn is None else partial(size_from, batch_size_fn)
+    """Return a function from a batch to its size: the user's, or else `read`. It never raises."""
+
+    def guarded(read: Callable[[Any], BatchSize], batch: Any) -> BatchSize:
+        return guard.call(SIZES, read, batch) or UNKNOWN_SIZE
+
+    if batch_size_fn is not None:
+        return partial(guarded, partial(size_from, batch_size_fn))
+    return ByLayout(partial(guarded, read)).read
+
+
+def unknown_size(batch: Any) -> BatchSize:
+    return UNKNOWN_SIZE
 
 
 def size_from(batch_size_fn: BatchSizeFn, batch: Any) -> BatchSize:

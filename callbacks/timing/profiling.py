@@ -29,7 +29,7 @@ class Profiler(Protocol):
 
 
 class ProfileWindow:
-    """Told of each border between steps. `pause` keeps the profiler's own time out of them."""
+    """Profiles the steps that were asked for. `span` keeps the profiler's own time out of them."""
 
     def __init__(
         self,
@@ -37,13 +37,13 @@ class ProfileWindow:
         rank: int,
         make_profiler: Callable[[Capture, int], Profiler],
         guard: Guard,
-        pause: Callable[[str], Range],
+        span: Callable[[str, bool], Range],
     ) -> None:
         self._capture = capture
         self._rank = rank
         self._make_profiler = make_profiler
         self._guard = guard
-        self._pause = pause
+        self._span = span
         self._profiler: Profiler | None = None
         self._ranges: list[Range] = []
         self._began = False
@@ -52,8 +52,8 @@ class ProfileWindow:
     def is_open(self) -> bool:
         return self._profiler is not None
 
-    def reach(self, steps: int) -> None:
-        """This many steps are done."""
+    def reach(self, steps: int) -> bool:
+        """Start or stop, now that this many steps are done. Returns whether the profiler runs."""
         capture = self._capture
         if not self._began and capture.start <= steps < capture.stop:
             self._began = True
@@ -63,9 +63,10 @@ class ProfileWindow:
         if self.is_open:
             self._leave_all()
             self.enter("step")
+        return self.is_open
 
     def _start(self) -> None:
-        with self._pause(names.PROFILE):
+        with self._span(names.PROFILE, True):
             Path(self._capture.folder).mkdir(parents=True, exist_ok=True)
             profiler = self._make_profiler(self._capture, self._rank)
             profiler.start()
@@ -95,7 +96,7 @@ class ProfileWindow:
     def _stop(self, whole: bool) -> None:
         self._leave_all()
         profiler, self._profiler = self._profiler, None
-        with self._pause(names.PROFILE):
+        with self._span(names.PROFILE, True):
             self._guard.call(_PROFILING, self._finish, profiler, whole)
 
     def _finish(self, profiler: Profiler, whole: bool) -> None:

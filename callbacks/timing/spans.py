@@ -1,4 +1,4 @@
-"""The phases, pauses and timers of the user's, in whichever thread or process they run."""
+"""The user's phases, pauses and timers, in whichever thread or process they run."""
 
 from __future__ import annotations
 
@@ -6,17 +6,14 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
 
 from steptally import names
 from steptally.callbacks.aggregator import Aggregator
-from steptally.callbacks.guard import TIMING
-from steptally.callbacks.tape import Interval, Moment, OpenSpan, Timeline, host_time
+from steptally.callbacks.tape import Interval, Moment, OpenSpan, Tape
+from steptally.callbacks.timing.clock import host_time
 from steptally.rows import Span
 
-T = TypeVar("T")
-
-#: Marks that may pile up before they are read in the middle of a step.
+#: Entries that may pile up on the tape before they are read in the middle of a step.
 _BACKLOG = 1000
 
 
@@ -26,100 +23,97 @@ class _Nesting(threading.local):
 
 
 class UserSpans:
-    """The training thread is timed on the device's clock, and every other on the host's.
+    """Times the training thread's spans on the device's clock, and all others on the host's.
 
     A forked child has copies of our locks and of the record's file, so there nothing is touched.
     """
 
     def __init__(
-        self, aggregator: Aggregator, collect: Callable[[], None], fence: Callable[[], None] | None
+        self,
+        tape: Tape,
+        aggregator: Aggregator,
+        collect: Callable[[], None],
+        fence: Callable[[], None],
     ) -> None:
-        self._timeline: Timeline | None = None
-        self.resting = False
+        self.outside_loop = self.has_stepped = False
+        #: The seconds of the other threads' phases that have ended in this step.
+        self.threads_phases: dict[str, float] = {}
+        self._tape = tape
         self._aggregator = aggregator
-        self._guard = aggregator.guard
         self._collect = collect
         self._fence = fence
         self._process = os.getpid()
         self._thread: int | None = threading.get_ident()
         self._origin: float | None = None
-        self._stepped = False
         self._nesting = _Nesting()
         self._lock = threading.RLock()
-        self._beside: dict[str, float] = {}
 
-    def start(
-        self, timeline: Timeline | None, origin: float, resting: bool, thread: int | None
-    ) -> None:
-        self._timeline, self._origin, self.resting = timeline, origin, resting
-        self._thread = thread
+    def start(self, origin: float, thread: int | None) -> None:
+        self._origin, self._thread, self.outside_loop = origin, thread, self._tape.outside_loop
 
     def close(self) -> None:
         with self._lock:
-            self._timeline = self._origin = None
-
-    @property
-    def forked(self) -> bool:
-        return os.getpid() != self._process
+            self._origin = None
 
     @property
     def in_training_thread(self) -> bool:
-        return threading.get_ident() == self._thread and not self.forked
+        return threading.get_ident() == self._thread and os.getpid() == self._process
 
     @property
     def has_clock(self) -> bool:
         """Whether the marks made so far will still be read."""
-        return self._timeline is not None and TIMING not in self._guard.failed and not self.forked
+        return self._tape.clock is not None and os.getpid() == self._process
 
-    def _mark(self, method: Callable[..., T], *args: Any) -> T | None:
-        if self._timeline is None or self.forked:
-            return None
-        if self._fence is not None:
-            self._guard.call(TIMING, self._fence)
-        return self._guard.call(TIMING, method, self._timeline, *args)
+    def _ready_to_mark(self) -> bool:
+        """Put a fence behind the user's own work. Returns False if there is no clock."""
+        if self.has_clock:
+            try:
+                self._fence()
+                return True
+            except Exception as error:
+                self._tape.stop_timing(error)
+        return False
 
     @property
-    def _urgent(self) -> bool:
+    def _is_urgent(self) -> bool:
         """No step may come to pass the rows on, and the process may be killed."""
-        return self.resting or not self._stepped
+        return self.outside_loop or not self.has_stepped
 
-    def _pass_on(self, urgent: bool = False) -> None:
-        urgent = urgent or self._urgent
-        backlog = self._timeline is not None and len(self._timeline.unread) > _BACKLOG
-        if (urgent or backlog) and self.in_training_thread:
+    def pass_on(self, urgent: bool = False) -> None:
+        """Read the tape now, if it is long or no step will. Hold no lock: loggers may run."""
+        urgent = urgent or self._is_urgent
+        if (urgent or len(self._tape.entries) > _BACKLOG) and self.in_training_thread:
             self._collect()
             if urgent:
                 self._aggregator.flush()
 
-    def set_resting(self, resting: bool) -> None:
-        if resting != self.resting:
-            self.resting = resting
-            self._mark(Timeline.set_resting, resting)
-            self._pass_on()
+    def set_outside_loop(self, outside: bool) -> None:
+        if outside != self.outside_loop:
+            self.outside_loop = outside
+            if self._ready_to_mark():
+                self._tape.set_outside_loop(outside)
+            self.pass_on()
 
-    def end_step(self) -> dict[str, float] | None:
-        """The seconds of the other threads' phases that ended in this step."""
-        self._stepped = True
-        if not self._beside:
-            return None
+    def take_threads_phases(self) -> dict[str, float]:
         with self._lock:
-            beside, self._beside = self._beside, {}
-        return beside
+            phases, self.threads_phases = self.threads_phases, {}
+        return phases
 
     def open(self, name: str, pause: bool, parent: str | None) -> OpenSpan | None:
         """Begin a span of the training thread's."""
-        span = self._mark(Timeline.open, name, pause, parent)
-        self._pass_on(urgent=pause)  # it may be long, and the run may be killed in it
+        span = self._tape.open(name, pause, parent) if self._ready_to_mark() else None
+        self.pass_on(urgent=pause)  # it may be long, and the run may be killed in it
         return span
 
     def end(self, span: OpenSpan | None) -> None:
         if span is not None:
-            self._mark(Timeline.close, span)
-            self._pass_on()
+            if self._ready_to_mark():
+                self._tape.close(span)
+            self.pass_on()
 
     @contextlib.contextmanager
     def on_host(self, name: str, parent: str | None) -> Iterator[None]:
-        """A phase of any other thread's."""
+        """Time a phase of any other thread's."""
         around, thread = self._nesting.open, threading.current_thread().name
         parent = self._innermost() if parent is None else parent
         around.append(name)
@@ -138,35 +132,30 @@ class UserSpans:
         return around[-1] if around else None
 
     def _add(self, row: Span, counts: bool) -> None:
-        if self.forked:
+        if os.getpid() != self._process:
             return
         with self._lock:
             if self._origin is None:
                 return
-            if counts and (timeline := self._timeline) is not None and timeline.in_step:
+            if counts and self._tape.in_step:
                 name = names.user_phase(row.name)
-                self._beside[name] = self._beside.get(name, 0.0) + row.time
+                self.threads_phases[name] = self.threads_phases.get(name, 0.0) + row.time
             self._aggregator.add(row)
-            if self._urgent:
+            if self._is_urgent:
                 self._aggregator.flush()
 
     def stamp(self, moment: Moment, interval: Interval | None = None) -> bool:
         """Place a timer's moment, which may end `interval`. True if the device will time it."""
-        if self.in_training_thread and self._timeline is not None and self.has_clock:
-            moment.parent = self._timeline.innermost
-            self._mark(Timeline.stamp, interval or moment)
+        if self.in_training_thread and self._ready_to_mark():
+            moment.parent = self._tape.innermost
+            self._tape.append(interval or moment)
             return True
         moment.parent = self._innermost()
         if interval is not None and (origin := self._origin) is not None:
             self._add(interval.row(origin, threading.current_thread().name), counts=False)
         return False
 
-    def stopped(self) -> None:
-        """A timer has stopped, and holds no lock: loggers may run from here."""
-        self._pass_on()
-
     def wait(self) -> None:
         """Give every moment so far its time, if this is the thread that can."""
-        if self.in_training_thread and (timeline := self._timeline) is not None:
-            self._guard.call(TIMING, timeline.wait)
-            self._guard.call(TIMING, timeline.read)
+        if self.in_training_thread:
+            self._tape.read(wait=True)

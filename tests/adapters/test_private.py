@@ -187,10 +187,10 @@ def test_the_internals_of_jax_and_flax_are_in_place():
     assert jax_private.made_by_replicate(jax_utils.replicate(jnp.ones(2)))
     assert jax_private.store_client() is None  # in one process
     assert jax_private.FP8_COLLECTION == fp8_ops.OVERWRITE_WITH_GRADIENT
-    heard = []
+    heard, is_tracing = [], jax_private.trace_check()
     with CompileWatch() as watch:
-        jax.jit(lambda: heard.append(jax_private.is_tracing()) or jnp.ones(2))()
-    assert heard == [True] and not jax_private.is_tracing() and watch.take() > 0
+        jax.jit(lambda: heard.append(is_tracing()) or jnp.ones(2))()
+    assert heard == [True] and not is_tracing() and watch.take() > 0
 
 
 def test_grains_internals_are_in_place():

@@ -137,6 +137,6 @@ def test_reading_a_mapped_file_is_not_memory_in_use():
 
 
 def test_readings_thin_out_to_one_in_200_steps():
-    cadence = ReadingSchedule()
-    due = [step for step in range(1, 20_000) if cadence.tick()]
+    schedule = ReadingSchedule()
+    due = [step for step in range(1, 20_000) if schedule.is_due(step)]
     assert max(b - a for a, b in pairwise(due)) == 200 and len(due) < 250

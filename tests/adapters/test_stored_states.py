@@ -4,6 +4,7 @@ The frameworks' own parts of the checkpoint are made afresh, since their formats
 """
 
 import json
+import pickle
 from pathlib import Path
 
 import torch
@@ -61,3 +62,16 @@ def test_the_hugging_face_trainer():
     hugging_face.trainer(tally, **options).train(str(file.parent))
     assert_went_on(tally, STATES["transformers"])
     assert tally.summary()["tokens"] == 30 * hugging_face.LENGTH
+
+
+def test_pickled_callbacks_keep_their_options_and_results_and_run_again():
+    stored = pickle.loads((ROOT / "tests/fixtures/version1/callbacks.pickle").read_bytes())
+    for callbacks in (stored["tally"], stored["four"]):
+        assert callbacks[0].summary()["samples"] == 6
+        assert callbacks[0].timer("epoch").elapsed() > 0
+        training.trainer(*callbacks).fit(model := training.Net(), data())
+        assert model.updates == 3 and callbacks[0].summary()["step_time"] > 0
+    tally = stored["transformers"]
+    assert tally.summary()["steps"] == 3
+    assert hugging_face.trainer(tally).train().global_step == 3
+    assert tally.summary()["step_time"] > 0

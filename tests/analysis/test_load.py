@@ -30,7 +30,7 @@ def labels(run):
 def test_an_ordinary_run_shows_where_the_time_went_with_the_means_of_its_summary():
     loop = Loop(record=RecordWriter("logs/version_0/steptally-runs/id", "id"))
     loop.batch(load=5)
-    with loop.recorder.pause("validation"):
+    with loop.recorder.span("validation", pause=True):
         loop.device.launch(30)
     loop.device.synchronize()
     summary = loop.run(load=1.5)
@@ -52,8 +52,8 @@ def test_the_users_names_come_back_exactly_even_where_ours_are_the_same():
     loop = Loop(record=RecordWriter("run", "id"))
     timer = Timers(lambda: loop.recorder)("job")
     timer.start()
-    with loop.recorder.phase("step"), loop.recorder.phase("data"):
-        in_thread(loop.recorder.phase("decode", parent="data")(lambda: None))
+    with loop.recorder.span("step"), loop.recorder.span("data"):
+        in_thread(loop.recorder.span("decode", parent="data")(lambda: None))
     timer.stop()
     loop.run()
     run = load("run")

@@ -240,4 +240,4 @@ def test_live_findings_are_the_reports_in_memory_that_does_not_grow():
     tracemalloc.stop()
     aggregator.close()
     assert held[1] - held[0] < 40_000
-    assert findings({0: aggregator.symptoms()}) == found() and len(found()) == 3
+    assert findings({0: aggregator.evidence()}) == found() and len(found()) == 3

@@ -10,5 +10,5 @@ def device(monkeypatch):
     """A simulated device, whose host is also the one that the host's clock shows."""
     device = AsyncDevice()
     clock = types.SimpleNamespace(perf_counter=lambda: 100 + device.host)
-    monkeypatch.setattr("steptally.callbacks.backend.time", clock)
+    monkeypatch.setattr("steptally.callbacks.timing.clock.time", clock)
     return device

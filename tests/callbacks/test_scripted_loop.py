@@ -72,10 +72,10 @@ def test_a_pause_is_outside_the_step_but_work_queued_before_it_is_not():
     loop = Loop()
     for _ in range(3):
         loop.batch()
-    with loop.recorder.pause("validation"):
+    with loop.recorder.span("validation", pause=True):
         loop.device.launch(6)
         loop.recorder.lap("compute")
-        with loop.recorder.pause("checkpoint"):
+        with loop.recorder.span("checkpoint", pause=True):
             loop.device.launch(2)
     summary = loop.run()
     assert summary["step_time"] == 1.0
@@ -85,11 +85,11 @@ def test_a_pause_is_outside_the_step_but_work_queued_before_it_is_not():
 def test_user_phases_nest_lie_over_the_others_and_leave_out_pauses():
     loop = Loop()
     loop.batch()
-    with loop.recorder.phase("encode"):
+    with loop.recorder.span("encode"):
         loop.device.launch(2)
-        with loop.recorder.phase("data"):
+        with loop.recorder.span("data"):
             loop.device.launch(3)
-        with loop.recorder.pause("plot"):
+        with loop.recorder.span("plot", pause=True):
             loop.device.launch(50)
     loop.recorder.lap("compute")
     loop.batch()
@@ -110,7 +110,7 @@ def test_a_device_that_must_be_waited_for_has_step_times_and_no_phases():
 
     loop = Loop(device=Waited())
     loop.device.waits = 0
-    loop.recorder._probe.fetch = float
+    loop.backend.fetch = float
     summary = loop.run(load=0.5)
     assert loop.waits_before_close == 12
     assert summary["step_time"] == 1.5
@@ -128,7 +128,7 @@ def test_one_step_has_a_warmup_time_and_no_averages():
 def test_replaying_the_record_gives_the_same_summary(tmp_path):
     loop = Loop(record=RecordWriter(tmp_path, "run"))
     loop.batch(loss=math.nan)
-    with loop.recorder.pause("validation"):
+    with loop.recorder.span("validation", pause=True):
         loop.device.launch(3)
     summary = loop.run(load=1.25)
     header, *rows = record_rows(tmp_path)
@@ -173,7 +173,7 @@ def test_a_logger_hears_of_a_quick_step_as_soon_as_the_device_has_finished_it():
 def test_a_failing_clock_costs_the_times_and_nothing_else():
     loop = Loop()
     loop.device.mark = lambda: 1 / 0
-    loop.recorder._probe.fetch = float
+    loop.backend.fetch = float
     with pytest.warns(TallyWarning, match="timing failed") as caught:
         summary = loop.run()
     assert len(caught) == 1

@@ -10,6 +10,7 @@ import pytest
 from pytest import approx
 
 from steptally import TallyWarning, names
+from steptally.callbacks.budget.step_counter import StepProgress
 from steptally.record import RecordWriter
 from steptally.rows import Start
 from support.readers import Logged, record_rows
@@ -27,7 +28,7 @@ def spans(*fields):
 def test_a_decorated_function_may_call_itself_and_counts_once(device):
     loop = recorded(device)
 
-    @loop.recorder.phase("walk")
+    @loop.recorder.span("walk")
     def walk(depth):
         device.launch(1)
         return depth and walk(depth - 1)
@@ -45,9 +46,13 @@ def test_a_decorated_function_may_call_itself_and_counts_once(device):
 def test_a_phase_inside_a_pause_has_its_time_and_is_in_no_step(device):
     loop = recorded(device)
     loop.batch()
-    with loop.recorder.phase("epoch"), loop.recorder.pause("eval"), loop.recorder.phase("sample"):
+    with (
+        loop.recorder.span("epoch"),
+        loop.recorder.span("eval", pause=True),
+        loop.recorder.span("sample"),
+    ):
         device.launch(5)
-        with loop.recorder.pause("save"):
+        with loop.recorder.span("save", pause=True):
             device.launch(2)
     summary = loop.run()
     assert spans("name", "time") == [("save", 2), ("sample", 5), ("eval", 5), ("epoch", 0)]
@@ -60,13 +65,13 @@ def test_another_threads_phases_nest_apart_and_count_in_the_step_in_which_they_e
     recorder = loop.recorder
 
     def load():
-        with recorder.phase("load", parent="fit"):
+        with recorder.span("load", parent="fit"):
             device.host_work(1)
-            with recorder.phase("data"):
+            with recorder.span("data"):
                 device.host_work(2)
 
     loop.batch()
-    with recorder.phase("main"):
+    with recorder.span("main"):
         in_thread(load)
     loop.batch()
     loop.batch()
@@ -83,7 +88,7 @@ def test_another_threads_phases_nest_apart_and_count_in_the_step_in_which_they_e
 def test_a_pause_in_another_thread_does_not_stop_the_clock(device):
     loop = recorded(device, sync="step")
     loop.batch()
-    in_thread(loop.recorder.pause("upload")(lambda: device.host_work(11)))
+    in_thread(loop.recorder.span("upload", pause=True)(lambda: device.host_work(11)))
     assert loop.run()["step_time"] == 2
     assert spans("name", "pause", "time") == [("upload", False, 11)]
 
@@ -91,9 +96,9 @@ def test_a_pause_in_another_thread_does_not_stop_the_clock(device):
 def test_many_threads_share_one_decorator_and_lose_no_row(device):
     loop = recorded(device, epochs=20)
 
-    @loop.recorder.phase("outer")
+    @loop.recorder.span("outer")
     def work(_):
-        with loop.recorder.phase("inner"):
+        with loop.recorder.span("inner"):
             return threading.current_thread().name
 
     with ThreadPoolExecutor(4) as pool:
@@ -114,15 +119,15 @@ def test_a_span_that_is_written_late_does_not_turn_the_wall_time_back(device):
     loop.batch()
     loop.batch()
     device.host_work(10)
-    in_thread(loop.recorder.phase("upload")(lambda: None))
+    in_thread(loop.recorder.span("upload")(lambda: None))
     loop.recorder.collect()
     assert loop.aggregator.summary()["goodput"] == approx(1 / 10)
 
 
-@pytest.mark.parametrize("resting", [False, True])
-def test_a_process_without_steps_writes_each_phase_at_once_and_keeps_none(device, resting):
-    loop = recorded(device, resting=resting)
-    work = loop.recorder.phase("serve")(lambda: device.host_work(1))
+@pytest.mark.parametrize("outside_loop", [False, True])
+def test_a_process_without_steps_writes_each_phase_at_once_and_keeps_none(device, outside_loop):
+    loop = recorded(device, outside_loop=outside_loop)
+    work = loop.recorder.span("serve")(lambda: device.host_work(1))
     sizes = []
     tracemalloc.start()
     for _ in range(2):
@@ -138,7 +143,7 @@ def test_a_process_without_steps_writes_each_phase_at_once_and_keeps_none(device
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_phase_in_a_forked_child_takes_no_lock_and_writes_nothing(device):
-    loop = recorded(device, resting=True)
+    loop = recorded(device, outside_loop=True)
     held, release = threading.Event(), threading.Event()
 
     def hold():
@@ -147,9 +152,9 @@ def test_a_phase_in_a_forked_child_takes_no_lock_and_writes_nothing(device):
             release.wait()
 
     def child():
-        with loop.recorder.phase("decode"), loop.recorder.pause("wait"):
-            loop.recorder.resume()
-            loop.recorder.rest()
+        with loop.recorder.span("decode"), loop.recorder.span("wait", pause=True):
+            loop.recorder.enter_loop()
+            loop.recorder.exit_loop()
 
     (holder := threading.Thread(target=hold)).start()
     held.wait()
@@ -163,20 +168,20 @@ def test_a_phase_in_a_forked_child_takes_no_lock_and_writes_nothing(device):
 
 def test_a_rest_is_in_no_step_but_is_wall_time_and_recurs_after_the_first(device):
     logged = Logged()
-    loop = recorded(device, resting=True, loggers=[logged], log_every=4, sync="step")
+    loop = recorded(device, outside_loop=True, loggers=[logged], log_every=4, sync="step")
     recorder = loop.recorder
-    with recorder.pause("download"):
+    with recorder.span("download", pause=True):
         device.host_work(30)
     device.host_work(46)
     for _ in range(3):
-        recorder.resume()
-        recorder.resume()
+        recorder.enter_loop()
+        recorder.enter_loop()
         for _ in range(4):
             loop.batch()
-        recorder.rest()
-        recorder.rest()
+        recorder.exit_loop()
+        recorder.exit_loop()
         device.host_work(3)
-        with recorder.pause("eval"):
+        with recorder.span("eval", pause=True):
             device.host_work(1)
     recorder.close()
     summary = loop.aggregator.summary()
@@ -187,18 +192,18 @@ def test_a_rest_is_in_no_step_but_is_wall_time_and_recurs_after_the_first(device
 
 
 def test_a_phase_across_rests_has_the_whole_time_and_is_the_parent_in_the_loop(device):
-    loop = recorded(device, resting=True)
+    loop = recorded(device, outside_loop=True)
     recorder = loop.recorder
-    with recorder.phase("total"):
-        with recorder.phase("get model"):
+    with recorder.span("total"):
+        with recorder.span("get model"):
             device.launch(7)
-        in_thread(recorder.phase("listen")(lambda: device.host_work(2)))
-        recorder.resume()
+        in_thread(recorder.span("listen")(lambda: device.host_work(2)))
+        recorder.enter_loop()
         for _ in range(2):
-            with recorder.phase("minibatch"):
+            with recorder.span("minibatch"):
                 device.launch(2)
             loop.batch()
-        recorder.rest()
+        recorder.exit_loop()
         device.launch(5)
     assert device.waits == 0
     recorder.close()
@@ -215,10 +220,10 @@ def test_a_rest_between_accumulated_batches_leaves_the_step_whole(device):
     loop = Loop(device=device, accumulate=2)
     for _ in range(4):
         loop.batch()
-        loop.recorder.rest()
+        loop.recorder.exit_loop()
         device.launch(9)
         loop.recorder.lap("compute")
-        loop.recorder.resume()
+        loop.recorder.enter_loop()
     loop.recorder.close()
     summary = loop.aggregator.summary()
     assert (summary["step_time"], summary["time/compute"], summary["samples"]) == (2, 2, 32)
@@ -226,13 +231,13 @@ def test_a_rest_between_accumulated_batches_leaves_the_step_whole(device):
 
 def test_a_device_that_must_be_waited_for_times_the_phases_outside_its_steps(device):
     device.blocking = True
-    loop = recorded(device, resting=True, sync="step")
-    with loop.recorder.phase("total"):
+    loop = recorded(device, outside_loop=True, sync="step")
+    with loop.recorder.span("total"):
         device.launch(4)
-        loop.recorder.resume()
-        with loop.recorder.phase("minibatch"):
+        loop.recorder.enter_loop()
+        with loop.recorder.span("minibatch"):
             loop.batch()
-        loop.recorder.rest()
+        loop.recorder.exit_loop()
     assert spans("name", "time") == [("total", 5)]
 
 
@@ -242,13 +247,13 @@ def test_a_restart_replaces_the_totals_the_axis_and_the_first_profiled_step(devi
         reach = reached.append
 
     logged = Logged()
-    loop = recorded(device, resting=True, loggers=[logged], log_every=10)
+    loop = recorded(device, outside_loop=True, loggers=[logged], log_every=10)
     loop.recorder.window = Window()
     loop.recorder.restart(Start(step=25, samples=400, replicas=2))
-    loop.recorder.resume()
+    loop.recorder.enter_loop()
     loop.recorder.window = None
-    loop.recorder.batch(loop.size)
-    loop.recorder.end_step(loop.step_counter.standing()._replace(step=26))
+    loop.recorder.end_batch(loop.size)
+    loop.recorder.end_step(StepProgress(26))
     loop.recorder.collect(wait=True)
     assert Window.reached == [25] and logged.calls == []
     loop.recorder.close()
@@ -285,8 +290,8 @@ def test_the_frameworks_barrier_is_part_of_other_and_no_metric(device):
 
 def test_a_failing_fence_costs_one_warning_and_the_body_still_runs(device):
     loop = recorded(device, fence=lambda: 1 / 0)
-    loop.recorder._probe.fetch = float
+    loop.backend.fetch = float
     with pytest.warns(TallyWarning, match="timing failed") as caught:
-        assert loop.recorder.phase("encode")(lambda: 7)() == 7
+        assert loop.recorder.span("encode")(lambda: 7)() == 7
         assert loop.run()["steps"] == 12
     assert len(caught) == 1

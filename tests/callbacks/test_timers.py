@@ -51,11 +51,11 @@ def test_intervals_add_up_in_device_time_and_only_reading_waits(device, loop):
 
 def test_a_running_timer_can_be_read_and_runs_on_as_one_event(device, loop):
     timer = Owner(loop.recorder).timer("epoch")
-    with loop.recorder.phase("fit"):
+    with loop.recorder.span("fit"):
         timer.start()
     device.launch(2)
     assert timer.elapsed(reset=False) == 2
-    with loop.recorder.pause("eval"):
+    with loop.recorder.span("eval", pause=True):
         device.launch(3)
     assert timer.elapsed() == 5
     device.launch(4)

@@ -17,7 +17,7 @@ def lines(folder, write):
 @pytest.mark.parametrize("odd", [{}, {"loss": math.nan}, {"user_phases": {"é": 1.0}}])
 def test_steps_written_together_are_the_bytes_of_steps_written_singly(odd, tmp_path):
     steps = [Step(1, 0, time=1e-7), Step(2, 1, **odd), Step(3, 2, ("compile",), batches=2)]
-    together = lines(tmp_path / "a", lambda record: record.write_steps(steps))
+    together = lines(tmp_path / "a", lambda record: record.write_steps(list(steps)))
     assert together == lines(tmp_path / "b", lambda record: list(map(record.write, steps)))
     assert together[0] == b'{"kind":"step","step":1,"axis":0,"flags":[],"time":1e-7,"batches":1}'
 

@@ -50,7 +50,7 @@ def fit(data, place=lambda batch: batch, split_model=False, **options):
 
 
 def with_a_fault(*args, **options):
-    with mock.patch("steptally.adapters.jax.hooks.JaxProbe", lambda *_: 1 / 0):
+    with mock.patch("steptally.adapters.jax.hooks.JaxBackend", lambda *_: 1 / 0):
         warnings.simplefilter("ignore")
         return fit(*args, **options)
 

@@ -130,7 +130,7 @@ def averaging_after_updates():
 def with_a_fault():
     if dist.get_rank() != 1:
         return fit(epochs=1.5, data=uneven(21))
-    with mock.patch("steptally.adapters.torch.meter.device_of", lambda _: 1 / 0):
+    with mock.patch("steptally.adapters.torch.hooks.device_of", lambda _: 1 / 0):
         return fit(epochs=1.5, data=uneven(21))
 
 

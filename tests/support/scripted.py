@@ -5,7 +5,6 @@ import threading
 from steptally import ParamCount
 from steptally.budget import Budget, EpochShape
 from steptally.callbacks.aggregator import Aggregator
-from steptally.callbacks.backend import Memory
 from steptally.callbacks.budget.step_counter import StepCounter
 from steptally.callbacks.guard import Guard
 from steptally.callbacks.options import Part
@@ -16,30 +15,16 @@ from steptally.rows import Start
 from support.devices import AsyncDevice, LateScalar
 
 
-class ScriptedProbe:
-    def __init__(self, device):
-        self.device = device
+class ScriptedBackend:
+    def __init__(self, device, gauges, fence):
+        self.clock, self.gauges, self.learning_rates = device, gauges, {"dense": 0.1}
+        self.fence = fence
 
-    def changed(self, thorough):
-        return False
-
-    def count(self, started):
+    def count_params(self, started):
         return ParamCount(9, 2, {"dense": 9})
 
     def fetch(self, scalar):
-        return LateScalar(self.device, scalar)
-
-    def learning_rates(self):
-        return {"dense": 0.1}
-
-    def gradient_norms(self):
-        return []
-
-    def peak_memory(self):
-        return None
-
-    def memory(self):
-        return Memory(None)
+        return LateScalar(self.clock, scalar)
 
 
 class Loop:
@@ -54,7 +39,9 @@ class Loop:
         device=None,
         record=None,
         loggers=(),
-        resting=False,
+        outside_loop=False,
+        gauges=(),
+        fence=lambda: None,
         **options,
     ):
         self.device = device or AsyncDevice()
@@ -63,10 +50,9 @@ class Loop:
         self.step_counter.plan([EpochShape(10, accumulate)])
         writers = {f"logger {n}": writer_for(x).write for n, x in enumerate(loggers, 1)}
         self.aggregator = Aggregator(Part.ALL, Guard(), record, writers)
-        self.recorder = Recorder(
-            self.aggregator, self.device, ScriptedProbe(self.device), **options
-        )
-        self.recorder.start(Start(pauses_recur=True), resting=resting)
+        self.backend = ScriptedBackend(self.device, gauges, fence)
+        self.recorder = Recorder(self.aggregator, self.backend, **options)
+        self.recorder.start(Start(pauses_recur=True), outside_loop=outside_loop)
 
     def batch(self, load=0.0, compute=1.0, loss=1.0):
         size, batch = self.size, self.step_counter.position.batch + 1
@@ -74,11 +60,11 @@ class Loop:
         self.recorder.lap("data")
         self.device.launch(compute)
         self.recorder.lap("compute")
-        self.recorder.batch(size, loss)
+        self.recorder.add_loss(loss)
+        self.recorder.end_batch(size)
         ends_step = batch % self.accumulate == 0 or batch == 10
-        self.step_counter.advance(size, ends_step=ends_step, ends_epoch=batch == 10)
-        if ends_step:
-            self.recorder.end_step(self.step_counter.standing())
+        if progress := self.step_counter.count(size, ends_step, ends_epoch=batch == 10):
+            self.recorder.end_step(progress)
 
     def run(self, **work):
         while not self.step_counter.finished:

@@ -90,10 +90,10 @@ def failing(target, *callbacks):
 def faults():
     monitor = ModelCheckpoint("best", monitor="tally/loss")
     return {
-        "start": failing("steptally.adapters.lightning.fit.Meter"),
-        "step": failing("steptally.adapters.lightning.meter.Meter.end_step"),
-        "count": failing("steptally.adapters.torch.backend.TorchProbe.count"),
-        "monitored": failing("steptally.adapters.lightning.fit.Meter", monitor),
+        "start": failing("steptally.adapters.lightning.fit.TrainerHooks"),
+        "step": failing("steptally.callbacks.recorder.Recorder.end_step"),
+        "count": failing("steptally.adapters.torch.backend.TorchBackend.count_params"),
+        "monitored": failing("steptally.adapters.lightning.fit.TrainerHooks", monitor),
     }
 
 

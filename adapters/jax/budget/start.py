@@ -11,7 +11,7 @@ from steptally.accumulation import Accumulation
 from steptally.adapters.jax import trees
 from steptally.adapters.jax.models import Model, Trained
 from steptally.adapters.jax.params.optimizers import TransformInfo
-from steptally.callbacks.budget.loop_counter import CarryingCounter
+from steptally.callbacks.budget.loop_counter import LoopCounter
 from steptally.callbacks.guard import Guard
 from steptally.callbacks.options import Options
 from steptally.checks import whole_number
@@ -24,7 +24,7 @@ def make_counter(
     options: Options,
     start_step: int | None,
     guard: Guard,
-) -> CarryingCounter:
+) -> LoopCounter:
     found = [1 if tx_info is None else tx_info.every for tx_info in tx_infos]
     unread = [t for t, tx_info in zip(model.trained, tx_infos, strict=True) if tx_info is None]
     hidden = any(map(_has_multi_steps, unread))
@@ -54,7 +54,7 @@ def make_counter(
         counter = whole_number("start_step", start_step, least=0)
     # Under MultiSteps the counter moves with each batch; by hand, with each update.
     batches = counter if hidden or set(found) != {1} else accumulation.batches_in(counter)
-    return CarryingCounter(options.budget, jax.process_count(), accumulation, batches)
+    return LoopCounter(options.budget, jax.process_count(), accumulation, batches=batches)
 
 
 def _has_multi_steps(trained: Trained) -> bool:

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 
-from steptally.adapters.jax import private, trees
+from steptally.adapters.jax import private
 from steptally.adapters.jax.flops.counter import FlopCounter
 from steptally.adapters.jax.flops.hardware import JaxHardware
 from steptally.adapters.jax.flops.owners import Owners
 from steptally.adapters.jax.models import Model
 from steptally.adapters.jax.wrapped_step import StepFunctionInfo
-from steptally.callbacks.flops.step_flops import FlopMeter
+from steptally.callbacks.flops.step_flops import StepFlops
 from steptally.callbacks.flops.table import FlopTable, Key
+from steptally.callbacks.guard import FLOPS
 from steptally.callbacks.options import Options
 from steptally.callbacks.recorder import Recorder
 from steptally.flops import Flops, FlopSum
 
 #: A call's arguments, by position or name.
 Named = dict[int | str, Any]
+
+_flatten = jax.tree_util.default_registry.flatten
 
 
 class _Heard:
@@ -51,10 +55,9 @@ class _Function:
     `pmap` or a function that calls several programs, has some of its real calls counted.
     """
 
-    def __init__(self, function: Any, states: set[int | str], table: FlopTable) -> None:
+    def __init__(self, function: Any, states: set[int | str]) -> None:
         self.is_jit = callable(getattr(type(function), "trace", None))
         self.traced: dict[Key, Flops] = {}
-        self.table = table
         self.runs_no_program = False
         self._identity = object()
         self.static = private.static_arguments(function) if self.is_jit else set()
@@ -65,11 +68,11 @@ class _Function:
         shapes = []
         for name, value in arguments.items():
             if name not in self._states:
-                leaves, structure = jax.tree.flatten(value)
+                leaves, structure = _flatten(value)
                 setting.append(structure)
                 for leaf in leaves:
                     if hasattr(leaf, "shape"):
-                        shapes.append(trees.shape_of(leaf))
+                        shapes.append(tuple(leaf.shape))
                     elif isinstance(leaf, Hashable if name in self.static else bool | str):
                         setting.append(leaf)
         return tuple(setting), tuple(shapes)
@@ -81,88 +84,101 @@ class CallFlops:
     def __init__(
         self, options: Options, recorder: Recorder, model: Model, drain: Callable[[], None]
     ) -> None:
-        self._recorder = recorder
         self._model = model
         self._owners = Owners(model)
         self._devices = jax.local_devices()[:1]
-        self._meter = FlopMeter(options, recorder, lambda: JaxHardware(self._devices, model, drain))
+        self._guard = recorder.guard
+        self._step = recorder.flops = StepFlops(
+            options, recorder, lambda: JaxHardware(self._devices, model, drain)
+        )
         self._functions: weakref.WeakKeyDictionary[StepFunctionInfo, _Function] = (
             weakref.WeakKeyDictionary()
         )
         # Shared, so that counting stays bounded where a script wraps a new function in each step.
-        self._tables = {one: FlopTable(self._meter.note, checks=not one) for one in (True, False)}
-        self._key: Key | None = None
-        self._heard: _Heard | None = None
+        self._table = functools.cache(lambda one_program: FlopTable(self._step, not one_program))
+        self._call: tuple[_Function, Key, _Heard | None] | None = None
 
     def before_call(
         self, function: Any, info: StepFunctionInfo, arguments: Named
     ) -> contextlib.ExitStack | None:
-        """What to leave once the call is over, if anything."""
-        self._key = self._heard = hear = None
-        was_off_fast_path = info.off_fast_path  # which `no_tracing` would take for a new trace
-        info.off_fast_path = False
-        if self._meter.needs_counts:
-            hear = self._prepare(function, info, arguments)
-        if hear is None and not was_off_fast_path:
+        """Return what to close once the call is over, if anything."""
+        self._call = hear = None
+        if FLOPS in self._guard.failed and not info.off_fast_path:
             return None
-        with contextlib.ExitStack() as hearing:
-            if was_off_fast_path:
-                hearing.enter_context(jax.no_tracing(False))
-            if hear is not None:
-                hearing.enter_context(hear)
-            return hearing.pop_all()
-
-    def _prepare(
-        self, function: Any, info: StepFunctionInfo, arguments: Named
-    ) -> contextlib.AbstractContextManager[None] | None:
-        if (known := self._functions.get(info)) is None:
-            states = {name for name, value in arguments.items() if self._model.owns(value)}
-            table = self._tables[info.is_one_program]
-            known = self._functions[info] = _Function(function, states, table)
-        self._key = key = known.key(arguments)
-        if key in known.traced if known.is_jit else not self._may_count(known, key):
+        try:
+            if self._step.needs_counts and FLOPS not in self._guard.failed:
+                if (known := self._functions.get(info)) is None:
+                    states = {name for name, value in arguments.items() if self._model.owns(value)}
+                    known = self._functions[info] = _Function(function, states)
+                self._call = (known, key := known.key(arguments), None)
+                if key not in known.traced and (known.is_jit or self._may_count(info, known, key)):
+                    self._call = (known, key, heard := _Heard(self._owners, arguments))
+                    hear = (private.hear_traces if known.is_jit else private.hear_runs)(heard)
+            if hear is None and not info.off_fast_path:
+                return None
+            with contextlib.ExitStack() as hearing:
+                if info.off_fast_path:  # which `no_tracing` would take for a new trace
+                    info.off_fast_path = False
+                    hearing.enter_context(jax.no_tracing(False))
+                if hear is not None:
+                    for other in () if self._functions[info].is_jit else self._functions:
+                        other.off_fast_path = True
+                    hearing.enter_context(hear)
+                return hearing.pop_all()
+        except Exception as error:
+            self._call = None
+            self._guard.fail(FLOPS, error)
             return None
-        self._heard = _Heard(self._owners, arguments)
-        if known.is_jit:
-            return private.hear_traces(self._heard)
-        for other in self._functions:
-            other.off_fast_path = True
-        return private.hear_runs(self._heard)
 
-    def _may_count(self, known: _Function, key: Key) -> bool:
-        if known.runs_no_program or not known.table.wants(key):
+    def _may_count(self, info: StepFunctionInfo, known: _Function, key: Key) -> bool:
+        if known.runs_no_program or not self._table(info.is_one_program).wants(key):
             return False
         # Under `no_tracing`, JAX raises for a call that leaves its fast path.
-        return not (jax.no_tracing.value or self._recorder.is_profiling)
+        return self._step.may_count and not jax.no_tracing.value
 
     def after_call(
         self, function: Any, info: StepFunctionInfo, arguments: Named, outputs: Any
     ) -> None:
-        (key, self._key), (heard, self._heard) = (self._key, None), (self._heard, None)
-        if key is None:
+        if self._call is None:
             return
-        known, history = self._functions[info], info.history
-        flops: Flops | None = None
-        if known.is_jit:
-            if heard is not None or history.just_compiled:
+        (known, key, heard), self._call = self._call, None
+        try:
+            if not known.is_jit:
+                self._step.parts.append(self._of_runs(info, known, key, heard, arguments, outputs))
+                return
+            if heard is not None or info.history.just_compiled:
                 if heard is None or not heard.programs:
                     heard = self._look_up(function, arguments)
                 known.traced[key] = self._count(heard, outputs)
-            flops = known.traced[key]
-        elif heard is not None and (heard.programs or heard.fault):
-            known.table.counted(key, None, flops := self._count(heard, outputs))
+            self._step.parts.append(known.traced[key])
+        except Exception as error:
+            self._guard.fail(FLOPS, error)
+
+    def _of_runs(
+        self,
+        info: StepFunctionInfo,
+        known: _Function,
+        key: Key,
+        heard: _Heard | None,
+        arguments: Named,
+        outputs: Any,
+    ) -> Flops | None:
+        """Return the FLOPs of a call whose function has no one trace."""
+        table, flops = self._table(info.is_one_program), None
+        if heard is not None and (heard.programs or heard.fault):
+            table.counted(key, None, flops := self._count(heard, outputs))
         elif heard is not None:
             known.runs_no_program = True
-            self._meter.note(
+            self._step.note(
                 f"FLOPs and mfu are absent: {info.name} runs no program that JAX traces. Wrap "
                 "the jitted function, or pass flops_per_step=."
             )
-        elif history.just_compiled and history.calls > 2:  # the second only settles the placement
-            known.table.forget(key)
+        elif info.history.just_compiled and info.history.calls > 2:  # the second only settles
+            table.forget(key)
             known.static = set(arguments)  # no shape changed, so a number may have caused it
         else:
-            flops = known.table.estimate(key)
-        self._meter.add(flops)
+            flops = table.estimate(key)
+        return flops
 
     def _look_up(self, function: Any, arguments: Named) -> _Heard:
         """The trace is in JAX's cache, and finding it needs no more than the arguments' shapes."""
@@ -170,6 +186,8 @@ class CallFlops:
         kwargs = {name: value for name, value in arguments.items() if isinstance(name, str)}
         with private.hear_traces(heard := _Heard(self._owners, arguments)):
             function.trace(*args, **kwargs)
+        if not (heard.programs or heard.fault):
+            raise LookupError("JAX did not show the program that it has traced for the step")
         return heard
 
     def _count(self, heard: _Heard, outputs: Any) -> Flops:
@@ -186,14 +204,9 @@ class CallFlops:
             counter = FlopCounter(program, modules, self._devices[0])
             total.include(counter.sum)
             if counter.has_unequal_branches:
-                self._meter.note(
+                self._step.note(
                     "the branches of a cond differ in their FLOPs, and the largest is counted. "
                     "FLOPs and mfu are too high for steps that take another."
                 )
-        self._meter.counted(total.opaque)
+        self._step.counted(total.opaque)
         return total.flops().scaled(1 / len(devices))
-
-    def end_step(self) -> Flops | None:
-        for table in self._tables.values():
-            table.end_step()
-        return self._meter.end_step()

@@ -11,7 +11,7 @@ import numpy as np
 
 from steptally.adapters.jax import private
 from steptally.adapters.jax.models import Model
-from steptally.callbacks.backend import processor
+from steptally.callbacks.flops.measured_peak import processor
 from steptally.flops import dtype_name
 
 _DTYPES = {

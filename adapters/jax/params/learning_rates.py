@@ -11,11 +11,10 @@ from steptally.adapters.jax import trees
 from steptally.adapters.jax.models import Model, Trained
 from steptally.adapters.jax.params.count import GroupCounts
 from steptally.adapters.jax.params.optimizers import TransformInfo
-from steptally.adapters.jax.step_outputs import LateScalar
+from steptally.adapters.jax.step_outputs import late
 from steptally.adapters.jax.trees import Path
 from steptally.callbacks.guard import Guard
 
-RATES = "reading learning rates"
 _DEEPEST = 4
 
 
@@ -95,7 +94,7 @@ class Rates:
         """Call right after a step, before its state can be donated. It only queues work."""
         for scheduled, place in zip(self._scheduled, places, strict=True):
             if (rates := scheduled.read(outputs, place)) is not None:
-                self._latest |= {name: LateScalar(rates[i]) for name, i in scheduled.names.items()}
+                self._latest |= {name: late(rates[i]) for name, i in scheduled.names.items()}
                 follow(rates[0])
 
     def latest(self) -> dict[str, SupportsFloat]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +13,13 @@ from steptally.adapters.jax.models import Model
 from steptally.adapters.jax.wrapped_step import StepFunctionInfo
 from steptally.callbacks.guard import Guard
 from steptally.callbacks.options import BatchSizeFn
-from steptally.callbacks.throughput.batch_sizes import SIZES, BatchReader, array_shapes, size_from
+from steptally.callbacks.throughput.batch_sizes import (
+    SIZES,
+    BatchReader,
+    ByLayout,
+    array_shapes,
+    size_from,
+)
 from steptally.position import BatchSize
 
 
@@ -35,21 +42,22 @@ class BatchSizes:
         #: How many processes see different data, once a batch has shown that.
         self.shares: int | None = None
         self._has_looked = jax.process_count() == 1
-
-    @property
-    def is_settled(self) -> bool:
-        """Whether a call of the step has nothing more to show."""
-        return self._has_looked and self._split_shape is None
+        self.is_settled = False  #: whether a call of the step has nothing more to show
+        self._by_layout = ByLayout(read := partial(self._guarded, self._read))
+        #: Gives the size of a loader's batch.
+        self.of_batch: Callable[[Any], BatchSize] = read if batch_size_fn else self._by_layout.read
 
     def set_shares(self, shares: int) -> None:
         self.shares, self._has_looked = shares, True
 
     def expect(self, batch_size: int | None) -> None:
         """Another loader begins."""
-        self._expected, self._reader = batch_size, None
+        self._expected, self.is_settled = batch_size, False
+        self._use(None)
 
-    def __call__(self, batch: Any) -> BatchSize:
-        return self._guarded(self._read, batch)
+    def _use(self, reader: BatchReader | None) -> None:
+        self._reader = reader
+        self._by_layout.forget()
 
     def _guarded(self, read: Callable[..., BatchSize], *args: Any) -> BatchSize:
         return (self._guard.call(SIZES, read, *args) if self._wanted else None) or BatchSize()
@@ -76,6 +84,7 @@ class BatchSizes:
         self, info: StepFunctionInfo, args: tuple[Any, ...], kwargs: dict[str, Any], loaded: Any
     ) -> None:
         """Processes that split the model may load the same batch. What the step gets shows it."""
+        self.is_settled = self._has_looked
         if self._has_looked or info.is_pmap or not info.is_one_program:
             return
         self._has_looked = True
@@ -99,7 +108,7 @@ class BatchSizes:
         given = trees.shapes_in((args, kwargs))
         if shape in given or (shape[0], 1, *shape[1:]) not in given:
             return False
-        self._reader = BatchReader(self._expected)
+        self._use(BatchReader(self._expected))
         return True
 
     def of_call(

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import msgspec
 
 #: The thread must not be inside JAX while the interpreter shuts down.
 _EXIT_SECONDS = 30.0
@@ -20,17 +21,14 @@ _EXIT_SECONDS = 30.0
 behind = jax.jit(lambda array: jnp.zeros(()), keep_unused=True)
 
 
-class Arrival:
+class Arrival(msgspec.Struct, eq=False):
     """The moment at which a small array is ready."""
 
-    __slots__ = ("array", "error", "queued", "source", "time")
-
-    def __init__(self, array: Any, source: object) -> None:
-        self.array = array
-        self.source = source  #: the wrapped function that made it, if one did
-        self.queued = time.perf_counter()
-        self.time: float | None = None
-        self.error: str | None = None
+    array: Any
+    source: object  #: the wrapped function that made it, if one did
+    queued: float
+    time: float | None = None
+    error: str | None = None
 
 
 #: The host's time, and the last work queued before it.
@@ -45,6 +43,10 @@ class QueueClock:
     def __init__(self) -> None:
         self._latest: Arrival | None = None
         self._token: Any = None
+        #: True once `follow_work_on` has shown which devices the run is on.
+        self.can_fence = False
+        #: Whether the latest mark found that the work had ended, unseen by the thread.
+        self.was_late = False
         self._stamped = 0.0
         self._open: deque[Arrival] = deque()
         self._lock = threading.Lock()
@@ -54,44 +56,45 @@ class QueueClock:
 
     def follow(self, array: Any, source: object = None) -> None:
         """Later marks lie behind the work that makes `array`, which must not be donated."""
-        self._latest = arrival = Arrival(array, source)
+        self._latest = arrival = Arrival(array, source, time.perf_counter())
         self._open.append(arrival)
-        if not self.catch_up():
+        if array.is_ready():
+            self._stamp(arrival)
+        else:
             self._inbox.put(arrival)
 
     def follow_work_on(self, array: Any, source: object = None) -> None:
         """The same for any array, however large, and though it will be donated."""
-        first = not self.can_fence
         self._token = behind(array)
-        if first:
+        if not self.can_fence:
+            self.can_fence = True
             self._token = behind(self._token)  # compiled now, and not in some later step
         self.follow(self._token, source)
-
-    @property
-    def can_fence(self) -> bool:
-        """Only once `follow_work_on` has shown which devices the run is on."""
-        return self._token is not None
 
     def fence(self) -> None:
         """Later marks lie behind all the work queued so far, whoever queued it."""
         if self.can_fence:
             self.follow_work_on(self._token)
 
-    def catch_up(self) -> bool:
-        """Whether the latest work has ended unseen by the thread. If so, it ends now."""
-        latest = self._latest
-        if latest is None or (array := latest.array) is None or not array.is_ready():
-            return False
-        self._stamp(latest)
-        return True
-
     def mark(self) -> Mark:
-        self.catch_up()
-        return time.perf_counter(), self._latest
+        latest = self._latest
+        array = None if latest is None else latest.array
+        self.was_late = array is not None and array.is_ready()
+        if latest is not None and self.was_late:
+            self._stamp(latest)
+        return time.perf_counter(), latest
 
     def elapsed(self, start: Mark, end: Mark) -> float | None:
-        first, last = _reached(start), _reached(end)
-        return None if first is None or last is None else last - first
+        (first, before), (last, arrival) = start, end
+        if arrival is None:
+            return last - first
+        if arrival.error is not None:
+            raise RuntimeError(f"the end of a step could not be seen. {arrival.error}")
+        if (arrived := arrival.time) is None:
+            return None
+        if before is not None and before.time is not None and before.time > first:
+            first = before.time
+        return (arrived if arrived > last else last) - first
 
     def wait(self, mark: Mark) -> None:
         if (arrival := mark[1]) is not None:
@@ -101,7 +104,7 @@ class QueueClock:
         if self._latest is not None:
             self._stamp(self._latest)  # whatever is left will not be read
         self._inbox.put(None)
-        self._token = None
+        self._token, self.can_fence = None, False
         self._thread.join(0.5)
         if self._thread.is_alive():
             atexit.register(self._thread.join, _EXIT_SECONDS)
@@ -125,32 +128,24 @@ class QueueClock:
             waiting = self._open
             while arrival.time is None:
                 group = [waiting.popleft() if waiting else arrival]  # Ctrl-C may have lost it
-                while group[0].source is not None and waiting and _has_ended(waiting[0]):
+                while waiting and group[0].source is not None:
+                    try:
+                        if not waiting[0].array.is_ready():
+                            break
+                    except Exception:  # reported once the thread waits for it
+                        break
                     group.append(waiting.popleft())
                 begin, self._stamped = max(self._stamped, group[0].queued), time.perf_counter()
-                _share(group, begin, self._stamped)
-
-
-def _has_ended(arrival: Arrival) -> bool:
-    try:
-        return bool(arrival.array.is_ready())
-    except Exception:  # reported once the thread waits for it
-        return False
+                if len(group) == 1:
+                    group[0].time, group[0].array = self._stamped, None
+                else:
+                    _share(group, begin, self._stamped)
 
 
 def _share(group: list[Arrival], begin: float, end: float) -> None:
     """Calls of one function that ended unseen share the time, or all but one would get 0."""
     source = group[0].source
-    calls = left = sum(arrival.source is source for arrival in group)
+    calls = left = [arrival.source is source for arrival in group].count(True)
     for arrival in group:
         left -= arrival.source is source
         arrival.time, arrival.array = end - (end - begin) * left / calls, None
-
-
-def _reached(mark: Mark) -> float | None:
-    host_time, arrival = mark
-    if arrival is None:
-        return host_time
-    if arrival.error is not None:
-        raise RuntimeError(f"the end of a step could not be seen. {arrival.error}")
-    return None if arrival.time is None else max(host_time, arrival.time)

@@ -30,12 +30,12 @@ class CompileWatch:
     """A context in which this thread's compilations are heard."""
 
     def __init__(self) -> None:
-        self._seconds: float | None = None
+        self.seconds: float | None = None  #: from the first trace to the last compilation's end
         self._start = math.inf
         self._thread: int | None = None
 
     def __enter__(self) -> CompileWatch:
-        self._seconds, self._start, self._thread = None, math.inf, threading.get_ident()
+        self.seconds, self._start, self._thread = None, math.inf, threading.get_ident()
         jax.monitoring.register_event_time_span_listener(self._hear)
         return self
 
@@ -46,15 +46,15 @@ class CompileWatch:
             return
 
     def take(self) -> float | None:
-        """From the first trace to the last compilation's end, since this was last asked."""
-        seconds, self._seconds, self._start = self._seconds, None, math.inf
+        """Return `seconds`, and start counting afresh."""
+        seconds, self.seconds, self._start = self.seconds, None, math.inf
         return seconds
 
     def _hear(self, event: str, start_time: float, end_time: float, **_: str | int) -> None:
         if threading.get_ident() == self._thread and event.startswith(private.COMPILE_EVENTS):
             self._start = min(self._start, start_time)
             if event == private.BACKEND_COMPILE_EVENT:
-                self._seconds = end_time - self._start
+                self.seconds = end_time - self._start
 
 
 class History:
@@ -78,12 +78,8 @@ class History:
         """
         self._taken_before = self._signature(args, kwargs)
 
-    def count_call(self, compiled: bool) -> None:
-        self.calls += 1
-        self.just_compiled = compiled
-
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cause | None:
-        """Why the call that was just counted compiled again, if it did."""
+        """Say why the latest call compiled again, if it did."""
         before, self._taken_before = self._taken_before, None
         if not self.just_compiled and self._compiled:
             return None

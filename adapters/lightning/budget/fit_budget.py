@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from steptally.adapters.lightning import private
 from steptally.adapters.lightning.budget import progress_bar, samplers, training_data
 from steptally.adapters.lightning.budget.limits import Limits
 from steptally.adapters.lightning.budget.ranks import CommonEpoch
 from steptally.adapters.patches import Patches
+from steptally.adapters.releases import unsupported
 from steptally.budget import ceil_div
 from steptally.callbacks.budget import loaders
-from steptally.callbacks.budget.step_counter import StepCounter
+from steptally.callbacks.budget.step_counter import StepCounter, StepProgress
 from steptally.callbacks.budget.validations import ValidationSchedule
 from steptally.callbacks.guard import Guard
 from steptally.callbacks.options import Options
@@ -23,6 +24,9 @@ from steptally.position import BatchSize, Position
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
+T = TypeVar("T")
+
+_RESUMING = "resuming where the checkpoint was saved"
 _BAR = "setting the progress bar's end"
 
 
@@ -52,16 +56,15 @@ class FitBudget:
         self.begun = False
         self._keep_counters = False
         self._rounds_done = 0
-        self._validates: bool | None = None
+        self.may_validate = True  #: False once this epoch is known to have no validation
         self._validations: ValidationSchedule | None = None
         self._bar_total: int | None = None
         self._check_accumulation()
-        samplers.shard_once(trainer, patches, self._budget is not None)
-        private.wrap(trainer, patches, "training", self._train)
-        private.wrap(trainer, patches, "reset_epoch", self._reset_epoch)
+        has_budget = self._budget is not None
+        patches.attach(guard, "sharding an EpochSampler", samplers.shard_once, trainer, has_budget)
+        self._needs("following the start of training", self._watch_start)
         if self._budget is not None:
             self._limits.prepare(self._budget)
-            private.wrap(trainer, patches, "load_data", self._load_data)
             if trainer.progress_bar_callback is not None:
                 guard.call(
                     _BAR,
@@ -70,6 +73,23 @@ class FitBudget:
                     patches,
                     self.step_counter,
                 )
+
+    def _needs(self, feature: str, function: Callable[..., T], *args: Any) -> T | None:
+        """Call code that uses Lightning's private names. A budget cannot do without it."""
+        try:
+            return function(*args)
+        except AttributeError as error:
+            if self._budget is not None:
+                library = private.package(self._trainer).partition(".")[0]
+                raise unsupported(self._budget, library, error) from error
+            self._guard.fail(feature, error)
+            return None
+
+    def _watch_start(self) -> None:
+        if self._budget is not None:
+            private.require_for_budget(self._trainer)
+        private.wrap(self._trainer, self._patches, "load_data", self._load_data)
+        private.wrap(self._trainer, self._patches, "training", self._train)
 
     def _check_accumulation(self) -> None:
         ours, trainers = self._options.accumulate, self._trainer.accumulate_grad_batches
@@ -87,7 +107,7 @@ class FitBudget:
     def _load_data(self, original: Callable[[], None]) -> None:
         """Loading the data ourselves would come before the module's `setup`, and shift the RNG."""
         original()
-        if self.begun or not self._in_charge() or not self._has_data():
+        if self._budget is None or self.begun or not (self._in_charge() and self._has_data()):
             return
         self.step_counter.position = self.saved or Position()
         self._plan()
@@ -103,10 +123,9 @@ class FitBudget:
 
     def _plan(self) -> None:
         trainer, options = self._trainer, self._options
+        own = training_data.epoch_shapes(trainer, options, self.step_counter.position.epoch)
         self.step_counter.plan(
-            self._common.shapes(
-                training_data.epoch_shapes(trainer, options, self.step_counter.position.epoch)
-            ),
+            self._needs("comparing the ranks' loaders", self._common.shapes, own) or own,
             regular=options.batch_size_fn is None
             and not private.argument(trainer, "reload_dataloaders_every_n_epochs"),
             limits=self._limits.as_budgets(),
@@ -140,14 +159,20 @@ class FitBudget:
                 self._limits.give_back()
             return original()
         self.begun = True
-        states = self._guard.follow(private.loader_states, trainer)
+        states = private.loader_states(trainer)
         private.load_data(trainer)  # the user's code, so outside the guard
         self._guard.follow(self._begin, states)
         if self.step_counter.finished:
             return self._guard.warn(self.step_counter.nothing_to_train())
         return original()
 
-    def _begin(self, loader_states: list[dict[str, Any]]) -> None:
+    def start(self) -> None:
+        """Begin now if the loop could not be wrapped, which is too late for an exact resume."""
+        if not self.begun:
+            self.begun = True
+            self._begin(None)
+
+    def _begin(self, loader_states: list[dict[str, Any]] | None) -> None:
         trainer, budget = self._trainer, self._budget
         at = self.step_counter.position = self.saved or self._position_from_loops()
         resumed = bool(at.steps or at.batch)
@@ -163,16 +188,31 @@ class FitBudget:
             self._limits.check()
             self._limits.enforce()
             self._warn_of_unshuffled_head()
-        if budget is not None or (resumed and samplers.has_epoch_sampler(trainer)):
-            axis = at.steps if self.automatic else private.loop_position(trainer)[2]
-            private.move_loops(trainer, at, axis)
-            self._keep_counters = at.batch > 0
-            if resumed:
-                samplers.resume_data(trainer, at, loader_states)
+        if not resumed:
+            if budget is not None:  # a Tuner's trial, or an empty fit, may have counted an epoch
+                self._guard.call("zeroing the counters", private.move_loops, trainer, at, 0)
+        elif loader_states is not None and (budget or samplers.has_epoch_sampler(trainer)):
+            self._needs(_RESUMING, private.require_for_resume, trainer)
+            if _RESUMING not in self._guard.failed:
+                self._resume(at, loader_states)
+
+    def _resume(self, at: Position, loader_states: list[dict[str, Any]]) -> None:
+        trainer = self._trainer
+        axis = at.steps if self.automatic else private.loop_position(trainer)[2]
+        private.move_loops(trainer, at, axis)
+        if at.batch > 0:
+            self._keep_counters = True
+            private.wrap(trainer, self._patches, "reset_epoch", self._reset_epoch)
+        samplers.resume_data(trainer, at, loader_states)
 
     def _position_from_loops(self) -> Position:
         """For a run that began without us. Its samples were not counted."""
-        epoch, batch, total = private.loop_position(self._trainer)
+        trainer = self._trainer
+        is_fresh = not (trainer.global_step or trainer.current_epoch or trainer.ckpt_path)
+        counted = (0, 0, 0) if is_fresh else self._needs(_RESUMING, private.loop_position, trainer)
+        if counted is None:
+            return Position(trainer.global_step, trainer.current_epoch, samples=None, tokens=None)
+        epoch, batch, total = counted
         if total == 0:
             return Position()
         accumulate = training_data.accumulation(self._trainer, self._options)
@@ -209,7 +249,7 @@ class FitBudget:
     def _replan(self) -> None:
         """The loader may have been reloaded, or the accumulation changed."""
         self._plan()
-        self._validates = self._validations = None
+        self.may_validate, self._validations = True, None
         if self._budget is not None:
             self._limits.enforce()
             self._bar_total = self.step_counter.batches_in_epoch()
@@ -220,35 +260,35 @@ class FitBudget:
             self._replan()
         if counter.position.batch == self._bar_total:
             self._refresh_bar()
-        counter.expect(size)
+        if size.samples is None:
+            counter.expect_unknown_size()
 
-    def _borders(self) -> tuple[bool, bool]:
-        """Whether the current batch ends a step, and an epoch."""
-        trainer, counter = self._trainer, self.step_counter
-        ends_epoch = trainer.is_last_batch
-        if not self.automatic:
-            return ends_epoch or (
-                counter.position.batch + 1
-            ) % counter.shape.accumulate == 0, ends_epoch
-        ends_step = trainer.accumulate_grad_batches == 1 or not private.is_accumulating(trainer)
-        return ends_step, ends_epoch
+    def _ends_step(self) -> bool:
+        counter, trainer = self.step_counter, self._trainer
+        if self.automatic:
+            accumulating = self._guard.call("following accumulation", private.accumulating, trainer)
+            if accumulating is not None:
+                return not accumulating
+        return trainer.is_last_batch or (counter.position.batch + 1) % counter.shape.accumulate == 0
 
     def position_after(self, size: BatchSize) -> Position:
-        return self.step_counter.after(size, *self._borders())
+        counter, ends_epoch = self.step_counter, self._trainer.is_last_batch
+        return counter.position.after_batch(size, counter.replicas, self._ends_step(), ends_epoch)
 
-    def end_batch(self, size: BatchSize) -> bool:
-        """Count the batch, and say whether it ended a step."""
-        (ends_step, ends_epoch), counter = self._borders(), self.step_counter
-        if (
-            ends_epoch
-            and counter.shape.declared
-            and counter.position.batch + 1 != counter.shape.batches
-        ):
+    def end_batch(self, size: BatchSize) -> StepProgress | None:
+        """Count the batch. If it ends a step, return how far the run has come."""
+        counter, shape, ends_epoch = (
+            self.step_counter,
+            self.step_counter.shape,
+            self._trainer.is_last_batch,
+        )
+        if ends_epoch and shape.declared and counter.position.batch + 1 != shape.batches:
             self._warn_of_wrong_length(counter.position.batch + 1)
-        counter.advance(size, ends_step, ends_epoch)
-        if ends_step and counter.finished:
+        each_batch_steps = self.automatic and self._trainer.accumulate_grad_batches == 1
+        progress = counter.count(size, each_batch_steps or self._ends_step(), ends_epoch)
+        if progress is not None and not progress.steps_left and counter.finished:
             self._limits.stop()
-        return ends_step
+        return progress
 
     def ended_rounds(self) -> range:
         """The numbers of those that have ended since the last call."""
@@ -293,9 +333,8 @@ class FitBudget:
         if steps_left is None:
             return None
         trainer: Any = self._trainer
-        if self._validates is None:
-            self._validates = trainer.enable_validation  # slow, so it is asked once an epoch
-        if not self._validates:
+        if self._validations is None and not trainer.enable_validation:  # it is slow to ask
+            self.may_validate = False
             return 0
         if private.validates_by_the_clock(trainer):
             return None

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 from steptally.adapters.lightning import private
 from steptally.adapters.torch import distributed
-from steptally.budget import Budget, EpochShape, ceil_div
+from steptally.budget import Budget, EpochShape
+from steptally.callbacks.budget import epoch_length
 from steptally.callbacks.budget.loaders import splits_evenly
 from steptally.callbacks.budget.step_counter import StepCounter
 from steptally.callbacks.guard import Guard
-from steptally.callbacks.rank_store import RankStore
+from steptally.callbacks.rank_store import Numbers, RankStore
 from steptally.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -29,15 +29,6 @@ def rank_store_of(trainer: Trainer, guard: Guard) -> RankStore:
     return RankStore(None, rank, size, guard)
 
 
-class _Share(NamedTuple):
-    """What one rank's loader says. Its sizes are times the data-parallel size, as in a shape."""
-
-    batches: int | None
-    batch_size: int | None
-    samples: int | None
-    validates_after: int | None
-
-
 class CommonEpoch:
     """Ranks that each planned from their own loader could stop on different steps, and hang."""
 
@@ -46,36 +37,29 @@ class CommonEpoch:
         self._rank_store = rank_store
         self._needed = rank_store.size > 1 and budget is not None and budget.steps is None
         self._load: object = None
-        self._shares: list[_Share] = []
+        #: From each rank: its batches, batch size and samples, and the batch it validates after.
+        self._shares: list[Numbers] = []
 
     def shapes(self, own: list[EpochShape]) -> list[EpochShape]:
         """The same on every rank: the longest rank's batches, and the samples of them all."""
         if self._needed and (load := private.current_load(self._trainer)) is not self._load:
             self._load, self._shares = load, self._ask(own[0])
-        if not self._shares:
-            return own
-        batches, batch_sizes, samples, _ = zip(*self._shares, strict=True)
-        common: dict[str, Any] = {
-            "batches": None if None in batches else max(batches),
-            "batch_size": _mean(batch_sizes),
-            "samples": _mean(samples),
-        }
-        return [dataclasses.replace(shape, **common) for shape in own]
+        return [epoch_length.common_shape(shape, self._shares) for shape in own]
 
-    def _ask(self, shape: EpochShape) -> list[_Share]:
+    def _ask(self, shape: EpochShape) -> list[Numbers]:
         if all(map(splits_evenly, private.train_loaders(self._trainer))):
             return []
         every = getattr(self._trainer, "val_check_batch", None)
         validates = self._trainer.enable_validation and isinstance(every, int)
-        mine = _Share(shape.batches, shape.batch_size, shape.samples, every if validates else None)
-        return [_Share(*numbers) for numbers in self._rank_store.agree("loader's length", mine)]
+        mine = (*epoch_length.numbers_of(shape), every if validates else None)
+        return self._rank_store.agree("loader's length", mine)
 
     def check(self, counter: StepCounter) -> None:
         """Lightning has collectives where it validates or ends an epoch. All must be there."""
-        lengths = {share.batches for share in self._shares if share.batches is not None}
+        lengths = {share[0] for share in self._shares if share[0] is not None}
         if len(lengths) < 2:
             return
-        validations = {share.validates_after for share in self._shares} - {None}
+        validations = {share[-1] for share in self._shares} - {None}
         parting = min(filter(None, lengths | validations if len(validations) > 1 else lengths))
         if not counter.ends_within(parting):
             raise ConfigError(
@@ -84,8 +68,3 @@ class CommonEpoch:
                 "different parts of Lightning's loop, and could hang. Give them equal lengths, "
                 f"with a DistributedSampler or Trainer(limit_train_batches={min(lengths)})."
             )
-
-
-def _mean(values: tuple[Any, ...]) -> int | None:
-    """Of sizes that are each times the data-parallel size, this is the sum over its ranks."""
-    return None if None in values else ceil_div(sum(values), len(values))

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
-def shard_once(trainer: Trainer, patches: Patches, has_budget: bool) -> None:
+def shard_once(patches: Patches, trainer: Trainer, has_budget: bool) -> None:
     """Give an EpochSampler its share, where Lightning would list it and shard the list."""
 
     def needs_sharding(original: Callable[[Any], bool], loader: Any) -> bool:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from steptally.adapters.patches import Patches
+from steptally.adapters.loop import Loop
 from steptally.adapters.torch.libraries import stepped_by
+from steptally.adapters.torch.private import outside_graphs
 from steptally.adapters.torch.timing.backward import wrap_shared
-from steptally.callbacks.guard import Guard
 
 #: Steps with no update are worth a warning from so many, and from this share. A loop may skip a
 #: bad batch now and then.
@@ -19,50 +19,45 @@ _MANY_MISSED, _LARGE_SHARE = 3, 0.1
 
 
 class Updates:
-    """It also runs with measuring off, since the budget asks whether a batch was trained on."""
+    """Hears each update, also with measuring off: the budget asks if a batch was trained on."""
 
-    def __init__(
-        self, optimizers: int, patches: Patches, guard: Guard, is_training: Callable[[], bool]
-    ) -> None:
-        self._is_training = is_training
-        self._guard = guard
+    def __init__(self, loop: Loop, optimizers: int) -> None:
+        self._loop = loop
+        self._guard, patches = loop.guard, loop.run.patches
         self._optimizers = optimizers
-        self._updated: set[int] = set()
+        self.in_batch: list[Any] = []  #: the optimizers that have updated in the current batch
         self._steps = self._missed = self._gap = self._longest_gap = 0
         self._has_warned = False
-        hook = register_optimizer_step_post_hook(torch.compiler.disable(self._hear))
-        patches.on_undo(hook.remove)
-        self._hear_scaled = torch.compiler.disable(self._hear)
+        self._hear = outside_graphs(self._on_update)
+        patches.on_undo(register_optimizer_step_post_hook(self._hear).remove)
         patches.on_undo(wrap_shared(torch.amp.GradScaler, "step", self._scaled_step))
 
-    def _hear(self, optimizer: Any, *_: Any) -> None:
-        if self._is_training():
-            self._updated.add(id(stepped_by(optimizer)))
+    def _on_update(self, optimizer: Any, *_: Any) -> None:
+        if not self._loop.pauses and self._loop.active is not None:
+            self.in_batch.append(optimizer)
 
     def _scaled_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """An update that the scaler skips is still a step."""
         result = original(*args, **kwargs)
-        self._hear_scaled(args[1] if len(args) > 1 else kwargs.get("optimizer"))
+        self._hear(args[1] if len(args) > 1 else kwargs.get("optimizer"))
         return result
-
-    def begin_batch(self) -> None:
-        self._updated.clear()
 
     @property
     def has_updated(self) -> bool:
         """In this batch. Where the loop's updates cannot be heard, it is taken on trust."""
-        return bool(self._updated) or not self._optimizers or 0 < self._steps == self._missed
+        return bool(self.in_batch) or not self._optimizers or 0 < self._steps == self._missed
 
-    def end_batch(self, ends_step: bool, step: int) -> None:
+    def end_batch(self, ends_step: bool) -> None:
         self._steps += ends_step
         self._gap += 1
-        if self._updated:
+        if self.in_batch:
             self._longest_gap, self._gap = max(self._longest_gap, self._gap), 0
         else:
             self._missed += ends_step
         if self._has_warned or not (self._longest_gap and self._optimizers):
             return
-        if not ends_step and len(self._updated) >= self._optimizers:
+        if not ends_step and self.in_batch and self._have_all_updated():
+            step = self._loop.step_counter.position.steps + 1
             self._warn(
                 f"the optimizer updated in the middle of step {step}, so steps are not counted as "
                 "they happen. An epoch's last batch also ends a step: update where "
@@ -74,6 +69,9 @@ class Updates:
                 f"the loop accumulates, pass accumulate={self._longest_gap} and update where "
                 "tally.should_step is true. If it evaluates, do that inside tally.pause."
             )
+
+    def _have_all_updated(self) -> bool:
+        return len({id(stepped_by(optimizer)) for optimizer in self.in_batch}) >= self._optimizers
 
     def _warn(self, text: str) -> None:
         self._has_warned = True

@@ -12,7 +12,10 @@ from steptally.adapters.torch.distributed.layout import (
 )
 from steptally.adapters.torch.distributed.store import rank_store, world_size
 
+LAYOUT = "reading how the model is spread over the ranks"
+
 __all__ = [
+    "LAYOUT",
     "data_parallel_size",
     "is_sharded",
     "rank_store",

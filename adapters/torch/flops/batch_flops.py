@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,8 +10,9 @@ import torch
 from steptally.adapters.torch import private
 from steptally.adapters.torch.flops.call_stack import top_level_owners
 from steptally.adapters.torch.flops.counter import FlopCounter
-from steptally.callbacks.flops.step_flops import FlopMeter
+from steptally.callbacks.flops.step_flops import StepFlops
 from steptally.callbacks.flops.table import FlopTable, Key
+from steptally.callbacks.guard import FLOPS, Guard
 from steptally.callbacks.throughput.batch_sizes import ByLayout, outline
 
 _NOT_COUNTING = contextlib.nullcontext()
@@ -21,29 +21,33 @@ _NOT_COUNTING = contextlib.nullcontext()
 class BatchFlops:
     """For each batch: `begin`, then its work inside `watching()`, once or more, then `end`."""
 
-    def __init__(
-        self, model: torch.nn.Module, meter: FlopMeter, may_count: Callable[[], bool]
-    ) -> None:
+    def __init__(self, model: torch.nn.Module, step: StepFlops, guard: Guard) -> None:
+        private.require(private.FOR_FLOPS)
         self._model = model
-        self._meter = meter
-        self._may_count = may_count
-        self.table = FlopTable(meter.note)
-        self._outline = ByLayout(outline).read
+        self._step = step
+        self._guard = guard
+        self._table = FlopTable(step)
+        self._next_node = private.node_counter()
+        self._key_of = ByLayout[Key](lambda batch: (None, outline(batch))).read
         self._key: Key | None = None
         self.counter: FlopCounter | None = None  #: None for a batch that is not counted
         self._held: FlopCounter | None = None
-        self._first_node: int | None = None
+        self._first_node = 0
 
     def begin(self, batch: Any) -> None:
         self._key = self.counter = None
-        if self._meter.needs_counts:
-            self._key, self._first_node = (None, self._outline(batch)), private.next_node()
-            if self.table.wants(self._key) and self._may_count():
-                self.counter = FlopCounter(top_level_owners(self._model))
+        if self._step.needs_counts and FLOPS not in self._guard.failed:
+            try:
+                self._key, self._first_node = self._key_of(batch), self._next_node()
+                self._step.has_compiled = False
+                if self._table.wants(self._key) and self._step.may_count:
+                    self.counter = FlopCounter(top_level_owners(self._model))
+            except Exception as error:
+                self._guard.fail(FLOPS, error)
 
     def watching(self) -> contextlib.AbstractContextManager[Any]:
         counter = self.counter
-        if counter is None or not self._may_count():
+        if counter is None or not self._step.may_count:
             return _NOT_COUNTING
         return counter if private.active_mode(FlopCounter) is None else _NOT_COUNTING
 
@@ -57,29 +61,33 @@ class BatchFlops:
             self._held = None
             private.leave_mode(counter)
 
-    def compiled(self) -> None:
-        """The compiler makes autograd nodes of its own, which hide this batch's route."""
-        self._first_node = None
-
-    def end(self) -> None:
-        key, counter = self._key, self.counter
+    def end(self, trained: bool = True) -> None:
+        if self._held is not None:
+            self.let_go()
+        key, counter, step = self._key, self.counter, self._step
         self._key = self.counter = None
-        if key is None:
+        if key is None or not trained:
             return
-        # The nodes that autograd made cost nothing to read, and differ where a GAN's halves take
-        # turns or a layer has thawed.
-        route = None if self._first_node is None else private.next_node() - self._first_node
-        if counter is None:
-            self._meter.add(self.table.estimate(key, route))
-            return
-        self._meter.counted(counter.opaque)
+        try:
+            # The nodes that autograd made cost nothing to read, and differ where a GAN's halves
+            # take turns or a layer has thawed. The compiler makes nodes of its own.
+            route = None if step.has_compiled else self._next_node() - self._first_node
+            if counter is None:
+                step.parts.append(self._table.estimate(key, route))
+            else:
+                self._add_count(counter, key, route)
+        except Exception as error:
+            self._guard.fail(FLOPS, error)
+
+    def _add_count(self, counter: FlopCounter, key: Key, route: int | None) -> None:
+        self._step.counted(counter.opaque)
         if counter.fault is not None:
             raise counter.fault
         if counter.met_unknown_graph:
-            self._meter.note(
+            self._step.note(
                 "a compiled graph was not read, as when it is from before the run. Its FLOPs are "
                 "those of its library calls: without generated kernels, and with recomputation."
             )
         flops = counter.sum.flops()
-        self.table.counted(key, route, flops)
-        self._meter.add(flops)
+        self._table.counted(key, route, flops)
+        self._step.parts.append(flops)

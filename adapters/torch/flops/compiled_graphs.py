@@ -31,9 +31,16 @@ class _Cost(NamedTuple):
 def watch_compiler(on_compile: Callable[[Describe], None]) -> Callable[[], None]:
     """Keep each graph that is compiled from now on, until the returned function is called."""
 
+    try:
+        private.require(private.FOR_FLOPS)
+        counts = True
+    except AttributeError:  # the FLOP counter reports it
+        counts = False
+
     def keep(graph: torch.fx.GraphModule, compiled: Any, describe: Describe) -> Callable[..., Any]:
         on_compile(describe)
-        return _Graph(graph, compiled).call
+        kept: Callable[..., Any] = _Graph(graph, compiled).call if counts else compiled
+        return kept
 
     return private.wrap_compiled_graphs(keep)
 

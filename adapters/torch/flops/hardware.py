@@ -8,7 +8,7 @@ import torch
 
 from steptally.adapters.torch import private
 from steptally.adapters.torch.timing.clocks import clock_for
-from steptally.callbacks.backend import processor
+from steptally.callbacks.flops.measured_peak import processor
 from steptally.flops import dtype_name
 from steptally.peaks import listed_peak
 

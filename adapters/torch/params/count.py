@@ -42,6 +42,10 @@ def count_params(
     return count
 
 
+def params_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
 def lazy_parameters(model: torch.nn.Module) -> list[str]:
     return [path for path, param in model.named_parameters() if is_lazy(param)]
 

@@ -1,30 +1,35 @@
-"""The gradient norm of a loop that unscales and clips by itself, between backward and update."""
+"""The norm of each optimizer's gradients, before any clipping and without a GradScaler's factor."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from steptally.adapters.patches import Patches
-from steptally.adapters.torch.backend import TorchProbe, gradient_norm
+from steptally.adapters.torch.backend import TorchBackend
+from steptally.adapters.torch.distributed.private import is_dtensor
+from steptally.adapters.torch.params.count import params_of
 from steptally.adapters.torch.timing.backward import wrap_shared
+from steptally.callbacks.recorder import Recorder
+
+NORM = "gradient_norm"
 
 
-class Norms:
-    """A norm is taken after backward, and kept once its optimizer updates."""
+class GradientNorms:
+    """A norm is taken once the gradients are there, and kept once its optimizer updates."""
 
-    def __init__(
-        self, probe: TorchProbe, optimizers: Callable[[], Sequence[Optimizer]], patches: Patches
-    ) -> None:
-        self._probe = probe
-        self._optimizers = optimizers
+    def __init__(self, backend: TorchBackend, recorder: Recorder) -> None:
+        self._backend = backend
+        self._recorder = recorder
         self._taken: dict[int, torch.Tensor | None] = {}
         self._scaler: Any = None
         self.has_kept = False
-        # Nothing else leads from an optimizer to the scaler that steps it.
+
+    def watch_scalers(self, patches: Patches) -> None:
+        """Nothing else leads from an optimizer to the GradScaler that steps it."""
         patches.on_undo(wrap_shared(torch.amp.GradScaler, "step", self._scaled_step))
 
     def _scaled_step(
@@ -36,13 +41,29 @@ class Norms:
         finally:
             self._scaler = None
 
-    def take(self) -> None:
-        self._taken = {id(optimizer): gradient_norm(optimizer) for optimizer in self._optimizers()}
+    def take(self, *optimizers: Optimizer) -> None:
+        """Take the norms of these optimizers, and forget any others."""
+        self._taken = {id(optimizer): _norm(optimizer) for optimizer in optimizers}
 
-    def forget(self) -> None:
-        self._taken = {}
+    def keep(self, optimizer: Optimizer, scaler: Any = None) -> None:
+        """`scaler` is the GradScaler whose factor was in the gradients, if that is not watched."""
+        if (norm := self._taken.pop(id(optimizer), None)) is None:
+            return
+        self.has_kept = True
+        if (scaler := scaler or self._scaler) is not None:
+            norm = norm / scaler.scale(torch.ones_like(norm))
+        if (fetched := self._backend.fetch(norm)) is not None:
+            self._recorder.add_gradient_norm(id(optimizer), fetched)
 
-    def keep(self, optimizer: Optimizer) -> None:
-        if (norm := self._taken.pop(id(optimizer), None)) is not None:
-            self.has_kept = True
-            self._probe.keep_norm(optimizer, norm, self._scaler)
+
+def _norm(optimizer: Optimizer) -> torch.Tensor | None:
+    grads = [p.grad for p in params_of(optimizer) if p.requires_grad and p.grad is not None]
+    if not grads:
+        return None
+    if any(is_dtensor(grad) for grad in grads):
+        raise NotImplementedError("the norm of sharded gradients needs a collective")
+    dense = [(g.coalesce().values() if g.is_sparse else g).detach() for g in grads]
+    # In half precision a norm would keep three digits, or overflow.
+    halves = [grad for grad in dense if grad.element_size() < 4]
+    norms = [torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in halves]
+    return torch.nn.utils.get_total_norm([g for g in dense if g.element_size() >= 4] + norms)

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from steptally.adapters.torch.backend import params_of
 from steptally.adapters.torch.libraries import stepped_by
+from steptally.adapters.torch.params.count import params_of
 
 
 class Optimizers:
     def __init__(self, model: torch.nn.Module, given: Sequence[Optimizer]) -> None:
         self._model = model
-        self._by_inner = {id(stepped_by(optimizer)): optimizer for optimizer in given}
-        self._all = tuple(self._by_inner.values())
+        self.by_inner = {id(stepped_by(optimizer)): optimizer for optimizer in given}
+        self._all = tuple(self.by_inner.values())
         self._replaced: weakref.WeakSet[Any] = weakref.WeakSet()
         self._strangers: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -26,20 +26,20 @@ class Optimizers:
 
     def find(self, stepping: Optimizer) -> Optimizer | None:
         """The known optimizer that this one is, or wraps, or is wrapped in."""
-        return self._by_inner.get(id(stepping)) or self._by_inner.get(id(stepped_by(stepping)))
+        return self.by_inner.get(id(stepping)) or self.by_inner.get(id(stepped_by(stepping)))
 
     def adopt(self, new: Optimizer) -> bool:
         """If it trains the model, it takes the place of those that had any of its parameters."""
-        if not self._by_inner or new in self._strangers:
+        if not self.by_inner or new in self._strangers:
             return False
         held = set(map(id, params_of(new)))
         if held.isdisjoint(map(id, self._model.parameters())):
             self._strangers.add(new)
             return False
         if new not in self._replaced:  # or the two take turns
-            for key, old in list(self._by_inner.items()):
+            for key, old in list(self.by_inner.items()):
                 if not held.isdisjoint(map(id, params_of(old))):
-                    self._replaced.add(stepped_by(self._by_inner.pop(key)))
-        self._by_inner[id(stepped_by(new))] = new
-        self._all = tuple(self._by_inner.values())
+                    self._replaced.add(stepped_by(self.by_inner.pop(key)))
+        self.by_inner[id(stepped_by(new))] = new
+        self._all = tuple(self.by_inner.values())
         return True

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from steptally.adapters.torch.backend import params_of
 from steptally.adapters.torch.distributed import private
 from steptally.adapters.torch.distributed.storage import Storage
 from steptally.adapters.torch.libraries import stepped_by
+from steptally.adapters.torch.params.count import params_of
+from steptally.adapters.torch.private import outside_graphs
 from steptally.callbacks.params import stalled_weights
 from steptally.callbacks.params.stalled_weights import (
     STALLS,
@@ -41,17 +42,14 @@ class WeightSampler:
         self._recorder = recorder
         self._to_host = to_host
         self._watches: weakref.WeakKeyDictionary[Any, _Watch | None] = weakref.WeakKeyDictionary()
-        self._settled: weakref.WeakSet[Any] = weakref.WeakSet()
+        #: The optimizers that need no more samples, by id.
+        self.settled: dict[int, weakref.ref[Optimizer]] = {}
         # The caller may be compiled, and must not take any of this into its graph.
-        self._outside_graphs = torch.compiler.disable(self._before_update)
-
-    def before_update(self, optimizer: Optimizer) -> None:
-        if torch.compiler.is_compiling() or optimizer not in self._settled:
-            self._outside_graphs(optimizer)
+        self.before_update = outside_graphs(self._before_update)
 
     def _before_update(self, optimizer: Optimizer) -> None:
         if (judge := self._recorder.stalls) is not None:
-            self._recorder.aggregator.guard.call(STALLS, self._look, judge, optimizer)
+            self._recorder.guard.call(STALLS, self._look, judge, optimizer)
 
     def _look(self, judge: StalledWeights, outer: Optimizer) -> None:
         optimizer = stepped_by(outer)
@@ -60,12 +58,13 @@ class WeightSampler:
             is_plain = type(optimizer).__module__.startswith(_PLAIN)
             self._watches[optimizer] = _Watch(judge, tensors, is_plain, self._to_host)
         if (watch := self._watches[optimizer]) is None:
-            self._settled.add(outer)
+            key = id(outer)
+            self.settled[key] = weakref.ref(outer, lambda _: self.settled.pop(key, None))
         elif watch.is_done:
             self._watches[optimizer] = None
         elif not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
             for look in watch.looks():
-                self._recorder.sample(look)
+                self._recorder.add_weight_sample(look)
 
 
 def _readable(
@@ -102,7 +101,7 @@ class _Watch:
             if is_plain and param.element_size() < 4 and param.dim() > 1 and _local(param).numel()
         }
         self._updates = 0
-        self._cadence = ReadingSchedule()
+        self._schedule = ReadingSchedule()
         self._pattern: list[bool] | None = None
         self._checked: set[Tensor] = set()
         self._awaits_first_look = False
@@ -128,7 +127,7 @@ class _Watch:
     def _at_gradients(self) -> PendingSample | None:
         """A missing gradient shows on the host. One of zeros takes a pass on the device."""
         updates, routed = self._updates, self._is_routed()
-        is_due = self._cadence.tick() or updates <= stalled_weights.EARLY_STEPS
+        is_due = self._schedule.is_due(updates) or updates <= stalled_weights.EARLY_STEPS
         thorough = is_due and not self._awaits_first_look
         cleared: list[Tensor] = []
         starved: list[Tensor] = []

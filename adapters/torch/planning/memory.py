@@ -10,8 +10,8 @@ import torch
 from torch.optim import Optimizer
 
 from steptally.adapters.torch import private
-from steptally.adapters.torch.backend import params_of
 from steptally.adapters.torch.libraries import stepped_by
+from steptally.adapters.torch.params.count import params_of
 from steptally.adapters.torch.planning.fake_tensors import StandIns
 
 #: Many more than this is a loop that waits for a value to converge, which a made-up one never does.

@@ -9,6 +9,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch.optim import Optimizer
 
+from steptally.adapters.releases import unsupported
+from steptally.adapters.torch import private
 from steptally.adapters.torch.arguments import Model, as_module, as_optimizers
 from steptally.adapters.torch.distributed.layout import steps_together
 from steptally.adapters.torch.flops.hardware import allows_tf32, planned_dtypes
@@ -102,6 +104,10 @@ def plan(
         raise ConfigError("device= and peak_tflops= are both given. Pass only one.")
     device = None if device is None else listed_name(device)
     _check(module, loss, autocast)
+    try:
+        private.require([*private.FOR_FLOPS, *private.FOR_PLAN])
+    except AttributeError as error:
+        raise unsupported("plan", "torch", error) from error
     count = count_params(module, flat)
 
     step = _Step(module, flat)

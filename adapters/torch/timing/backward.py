@@ -10,8 +10,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from steptally import names
 from steptally.adapters.patches import Around
 from steptally.adapters.torch import private
@@ -29,7 +27,7 @@ def wrap_shared(owner: Any, name: str, around: Around) -> Callable[[], None]:
     def routed(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs) if active else original(*args, **kwargs)
 
-    wrapper = outside_graphs(routed)
+    wrapper = private.outside_graphs(routed, recursive=False)
     wrapper.is_idle, wrapper.inner = lambda: not active, original
 
     def undo() -> None:
@@ -42,11 +40,6 @@ def wrap_shared(owner: Any, name: str, around: Around) -> Callable[[], None]:
     return undo
 
 
-def outside_graphs(function: Callable[..., Any]) -> Any:
-    """The compiler leaves this function alone, and goes on with those that it calls."""
-    return torch.compiler.disable(function, recursive=False)
-
-
 class WaitMark:
     """Ends a lap where this rank has its gradients, before DDP waits for their all-reduce."""
 
@@ -54,11 +47,11 @@ class WaitMark:
         self._recorder = recorder
         self._hook: Any = None
         self._waiting = False
-        self.watch = torch.compiler.disable(self._watch)  #: before a backward pass, with its loss
-        self.finish = torch.compiler.disable(self._finish)  #: after it
+        self.watch = private.outside_graphs(self._watch)  #: before a backward pass, with its loss
+        self.finish = private.outside_graphs(self._finish)  #: after it
 
     def _watch(self, roots: Any) -> None:
-        self._hook = self._recorder.aggregator.guard.call("timing the wait", self._register, roots)
+        self._hook = self._recorder.guard.call("timing the wait", self._register, roots)
 
     def _register(self, roots: Any) -> Any:
         first = roots[0] if isinstance(roots, Sequence) and roots else roots
@@ -66,7 +59,7 @@ class WaitMark:
         return node and node.register_prehook(self._queue)
 
     def _queue(self, _: Any) -> None:
-        self._recorder.aggregator.guard.call("timing the wait", private.after_last_node, self._mark)
+        self._recorder.guard.call("timing the wait", private.after_last_node, self._mark)
 
     def _mark(self) -> None:
         self._waiting = True

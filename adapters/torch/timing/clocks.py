@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from steptally.callbacks.backend import Clock, HostClock
+from steptally.callbacks.timing.clock import Clock, HostClock
 
 
 class CudaClock:
@@ -18,14 +18,20 @@ class CudaClock:
     def __init__(self, device: torch.device) -> None:
         # One stream for all marks keeps them in order, whatever stream the user switches to.
         self._stream = torch.cuda.current_stream(device)
+        # Making and freeing an event are two calls of the driver, so those that were read are kept.
+        self._pool: list[torch.cuda.Event] = []
 
     def mark(self) -> torch.cuda.Event:
-        event = torch.cuda.Event(enable_timing=True)
+        event = self._pool.pop() if self._pool else torch.cuda.Event(enable_timing=True)
         event.record(self._stream)
         return event
 
     def elapsed(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float | None:
-        return start.elapsed_time(end) / 1000 if end.query() else None
+        if not end.query():
+            return None
+        seconds: float = start.elapsed_time(end) / 1000
+        self._pool.append(start)
+        return seconds
 
     def wait(self, mark: torch.cuda.Event) -> None:
         mark.synchronize()
@@ -37,9 +43,11 @@ class WaitingClock(HostClock):
     blocking = True
 
     def __init__(self, synchronize: Callable[[], None]) -> None:
+        super().__init__()
         self._synchronize = synchronize
+        self.mark = self._wait_and_mark
 
-    def mark(self) -> float:
+    def _wait_and_mark(self) -> float:
         self._synchronize()
         return time.perf_counter()
 

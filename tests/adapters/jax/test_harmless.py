@@ -3,6 +3,8 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -62,10 +64,12 @@ def test_the_scripts_exception_passes_and_what_was_measured_is_kept(error):
 
 
 def test_ctrl_c_as_the_clock_notes_the_end_of_a_step_passes_through(monkeypatch):
-    share, error, state = clocks._share, KeyboardInterrupt(), make_state()
+    error, state = KeyboardInterrupt(), make_state()
 
-    def interrupted(*args):
-        monkeypatch.setattr(clocks, "_share", share)
+    def interrupted():
+        if sys._getframe(1).f_code.co_name != "_stamp":
+            return time.perf_counter()
+        monkeypatch.setattr(clocks, "time", time)
         raise error
 
     with pytest.raises(KeyboardInterrupt) as caught, Tally(state, steps=9, out="run") as tally:
@@ -73,9 +77,9 @@ def test_ctrl_c_as_the_clock_notes_the_end_of_a_step_passes_through(monkeypatch)
         for index, batch in enumerate(tally.batches(batches())):
             state, loss = jax.block_until_ready(step(state, batch))
             if index == 4:
-                queue = tally._loop.meter._clock
+                queue = tally._loop._hooks.clock
                 queue.wait(queue.mark())
-                monkeypatch.setattr(clocks, "_share", interrupted)
+                monkeypatch.setattr(clocks, "time", types.SimpleNamespace(perf_counter=interrupted))
                 queue.follow(loss)
     assert caught.value is error
     assert len(record_rows("run", "step")) >= 4

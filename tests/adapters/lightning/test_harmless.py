@@ -155,16 +155,16 @@ def test_a_fault_gets_one_warning_and_the_rest_goes_on(fault, message, absent, m
     assert message in tally.summary()["notes"][0]
 
 
-@pytest.mark.parametrize("moved", ["wrap", "loop_position", "is_accumulating"])
-def test_a_moved_internal_of_lightning_does_not_stop_a_measured_run(moved, monkeypatch):
-    monkeypatch.delattr(f"steptally.adapters.lightning.private.{moved}")
+@pytest.mark.parametrize("method", ["plan", "enter_epoch", "count"])
+def test_a_fault_in_counting_steps_does_not_stop_a_measured_run(method, monkeypatch):
+    monkeypatch.delattr(f"steptally.callbacks.budget.step_counter.StepCounter.{method}")
     model, tally = Net(), Tally()
     with pytest.warns(TallyWarning, match="following the run") as caught:
         trainer(tally, max_epochs=2, accumulate_grad_batches=3).fit(model, loader(6))
     assert sum(w.category is TallyWarning for w in caught) == 1
     assert model.updates == 2
     assert tally.summary().keys() == {"notes"}
-    with pytest.raises(AttributeError, match=moved):  # a budget must not lapse in silence
+    with pytest.raises(AttributeError, match=method):  # a budget must not lapse in silence
         trainer(Tally(steps=2), accumulate_grad_batches=3).fit(Net(), loader(6))
 
 

@@ -204,13 +204,15 @@ def launch_in_each_phase(device):
 
 @pytest.mark.parametrize(("sync", "waits"), [("deferred", 1), ("step", 7)])
 def test_the_cuda_clock_on_simulated_events(monkeypatch, sync, waits):
-    device = AsyncDevice()
+    device, made, recorded = AsyncDevice(), [], []
 
     class Event:
         def __init__(self, enable_timing):
             assert enable_timing
+            made.append(self)
 
         def record(self, stream):
+            recorded.append(self)
             self.at = device.mark()
 
         def query(self):
@@ -225,13 +227,15 @@ def test_the_cuda_clock_on_simulated_events(monkeypatch, sync, waits):
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
-    monkeypatch.setattr("steptally.adapters.lightning.meter.clock_for", CudaClock)
+    monkeypatch.setattr("steptally.adapters.torch.backend.clock_for", CudaClock)
     logged = Logged()
     tally = Tally(sync=sync, loggers=logged, log_every=2)
     summary = run_with_delays(launch_in_each_phase(device), tally, num_sanity_val_steps=0)
     assert [summary[f"time/{phase}"] for phase in PHASES] == [0, 1, 2, 4, 8, 0]
     assert logged.series("step_time") == {1: 15, 3: 15, 5: 15}
     assert device.waits == waits
+    if sync == "step":  # each step's events have been read, so the next step uses them again
+        assert len(made) < len(recorded) / 3
 
 
 def test_another_accelerator_is_waited_for(monkeypatch):
@@ -241,7 +245,7 @@ def test_another_accelerator_is_waited_for(monkeypatch):
         type("T", (), {"perf_counter": lambda: device.host}),
     )
     monkeypatch.setattr(
-        "steptally.adapters.lightning.meter.clock_for", lambda _: WaitingClock(device.synchronize)
+        "steptally.adapters.torch.backend.clock_for", lambda _: WaitingClock(device.synchronize)
     )
     summary = run_with_delays(launch_in_each_phase(device), Tally())
     assert summary["step_time"] == 15
@@ -250,7 +254,7 @@ def test_another_accelerator_is_waited_for(monkeypatch):
 
 def test_a_device_with_no_way_to_wait_has_no_times(monkeypatch):
     monkeypatch.setattr(
-        "steptally.adapters.lightning.meter.training_device", lambda _: torch.device("meta")
+        "steptally.adapters.lightning.hooks.training_device", lambda _: torch.device("meta")
     )
     tally = Tally(steps=3)
     with pytest.warns(TallyWarning, match="no way to wait"):

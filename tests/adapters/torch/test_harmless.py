@@ -146,14 +146,14 @@ def test_a_dispatch_mode_of_the_scripts_own_stays_in_place_across_batches():
 @pytest.mark.parametrize(
     "broken",
     [
-        "steptally.adapters.torch.meter.TorchMeter.end_step",
-        "steptally.adapters.torch.meter.TorchMeter.log",
-        "steptally.adapters.torch.meter.profiler_for",
-        "steptally.adapters.torch.meter.device_of",
-        "steptally.adapters.torch.hooks.Phases.begin_batch",
-        "steptally.adapters.torch.backend.TorchProbe.read_rates",
+        "steptally.callbacks.recorder.Recorder.end_step",
+        "steptally.adapters.torch.backend.TorchBackend.fetch",
+        "steptally.adapters.torch.backend.profiler_for",
+        "steptally.adapters.torch.hooks.device_of",
+        "steptally.adapters.torch.hooks.TorchHooks._check_placement",
+        "steptally.adapters.torch.params.tracker.ParamTracker.read_rates",
         "steptally.callbacks.throughput.batch_sizes.BatchReader.__call__",
-        "steptally.callbacks.backend.HostClock.mark",
+        "steptally.callbacks.tape.Tape._read_times",
     ],
 )
 def test_a_fault_in_measuring_costs_one_warning_and_the_budget_holds(monkeypatch, broken):

@@ -125,7 +125,7 @@ def test_a_pause_and_the_time_between_passes_are_outside_steps_and_their_flops(v
 @pytest.mark.parametrize("sync", ["deferred", "step"])
 def test_a_device_that_runs_behind_is_timed_and_not_waited_for(monkeypatch, sync):
     device = AsyncDevice()
-    monkeypatch.setattr("steptally.adapters.torch.meter.clock_for", lambda _: device)
+    monkeypatch.setattr("steptally.adapters.torch.backend.clock_for", lambda _: device)
     slow = Slow(device.launch, load=device.host_work)
     with Tally(slow.model, slow.optimizer, sync=sync, **QUIET) as tally:
         train(tally, slow.model, slow.optimizer, tally.batches(slow))

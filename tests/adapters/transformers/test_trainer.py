@@ -181,9 +181,7 @@ def test_an_error_passes_through_with_the_record_closed_and_nothing_left_behind(
 
 
 def test_a_fault_in_measuring_costs_one_warning(monkeypatch):
-    monkeypatch.setattr(
-        "steptally.adapters.torch.meter.TorchMeter.end_step", lambda *_, **__: 1 / 0
-    )
+    monkeypatch.setattr("steptally.callbacks.recorder.Recorder.end_step", lambda *_, **__: 1 / 0)
     with pytest.warns(TallyWarning, match="ZeroDivisionError") as warned:
         assert trainer(tally := Tally(steps=4)).train().global_step == 4
     assert [w.category for w in warned].count(TallyWarning) == 1

@@ -8,14 +8,13 @@ from steptally.position import BatchSize
 
 
 def batches_until_finished(step_counter, sizes, shape):
-    """Plans anew in each epoch, as an adapter does. Yields (epoch, batch, ends_step)."""
+    """Plans anew in each epoch, as an adapter does. Yields (epoch, batch, progress or None)."""
     for epoch in range(1000):
         step_counter.plan([shape])
         for batch, size in enumerate(sizes, 1):
             last = batch == len(sizes)
             ends_step = last or batch % shape.accumulate == 0
-            step_counter.advance(BatchSize(size), ends_step=ends_step, ends_epoch=last)
-            yield epoch, batch, ends_step
+            yield epoch, batch, step_counter.count(BatchSize(size), ends_step, ends_epoch=last)
             if ends_step and step_counter.finished:
                 return
 
@@ -28,9 +27,9 @@ def test_a_sample_budget_is_planned_as_the_first_step_that_reaches_it(samples, n
     step_counter.plan([shape])
     planned = step_counter.finish.step
     seen, totals = 0, [0]
-    for _, batch, ends_step in batches_until_finished(step_counter, sizes, shape):
+    for _, batch, progress in batches_until_finished(step_counter, sizes, shape):
         seen += sizes[batch - 1]
-        totals += [seen] * ends_step
+        totals += [seen] if progress else []
     assert not step_counter.counting_samples
     assert totals[-2] < samples <= totals[-1]
     assert len(totals) - 1 == planned
@@ -48,9 +47,9 @@ def test_validations_left_are_those_that_follow(steps, length, accumulate, every
     schedule = ValidationSchedule(every, every_epochs, at_finish=True)
     step_counter = StepCounter(Budget(steps=steps))
     validates, forecasts = [], {}
-    for epoch, batch, ends_step in batches_until_finished(step_counter, [1] * length, shape):
-        if ends_step:
-            left = step_counter.standing().steps_left
+    for epoch, batch, progress in batches_until_finished(step_counter, [1] * length, shape):
+        if progress:
+            left = progress.steps_left
             forecasts[len(validates)] = schedule.left(shape, step_counter.position, left)
         if every_epochs is None:
             validates.append((len(validates) + 1) % every == 0)

@@ -10,15 +10,15 @@ from typing import Any
 class Batches:
     """An iterator that has a length where that is known, for a progress bar."""
 
-    def __init__(self, turns: Iterator[Any], length: Callable[[], int | None]) -> None:
-        self._turns = turns
+    def __init__(self, batches: Iterator[Any], length: Callable[[], int | None]) -> None:
+        self._batches = batches
         self._length = length  # asked only on demand: some samplers shuffle to find theirs
 
     def __iter__(self) -> Iterator[Any]:
-        return self._turns
+        return self._batches
 
     def __next__(self) -> Any:
-        return next(self._turns)
+        return next(self._batches)
 
     def __len__(self) -> int:
         if (length := self._length()) is None:

@@ -1,0 +1,115 @@
+"""Opens, closes and sums up the measuring of one run, in the same way for every adapter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from steptally.adapters.outputs import Outputs
+from steptally.adapters.patches import Patches
+from steptally.callbacks.aggregator import Aggregator, Logger
+from steptally.callbacks.backend import Backend
+from steptally.callbacks.guard import FOLLOWING, MEASURING, Guard
+from steptally.callbacks.options import Options, Part
+from steptally.callbacks.params.measurement import weight_metrics
+from steptally.callbacks.recorder import Recorder
+from steptally.counts import ParamCount
+
+_LOG_EVERY = 50
+
+
+class MeasuredRun:
+    """Holds a run's recorder, its outputs, and the patches of all its features."""
+
+    def __init__(self, options: Options, guard: Guard) -> None:
+        self.options = options
+        self.guard = guard
+        self.outputs = Outputs(options, guard)
+        self.patches = Patches()
+        #: What the hooks report to. None before `open`, after `fail` and after `close`.
+        self.recorder: Recorder | None = None
+        self._opened: Recorder | None = None
+        self._aggregator: Aggregator | None = None  #: outlives the backend, which holds the model
+
+    @property
+    def is_open(self) -> bool:
+        return self._opened is not None
+
+    def open(
+        self,
+        backend: Backend,
+        steps_done: int,
+        parts: Part = Part.ALL,
+        *,
+        log_every: int | None = None,
+        framework_loggers: Sequence[Any] = (),
+        listeners: Mapping[str, Logger] | None = None,
+        records_by_default: bool = True,
+    ) -> Recorder:
+        """Open the record and the loggers. The caller attaches its hooks, and starts the recorder.
+
+        `framework_loggers` are those that the framework also writes to. `listeners` get what the
+        loggers do, on every rank.
+        """
+        outputs, options = self.outputs, self.options
+        record = outputs.open_record(backend.describe, records_by_default)
+        loggers = {**(listeners or {}), **outputs.open_loggers(framework_loggers)}
+        self._aggregator = Aggregator(parts, self.guard, record, loggers)
+        self.recorder = self._opened = recorder = Recorder(
+            self._aggregator,
+            backend,
+            sync=options.sync,
+            log_every=(options.log_every or _LOG_EVERY) if log_every is None else log_every,
+            on_count=outputs.print_count,
+        )
+        recorder.window = outputs.open_window(recorder, steps_done, backend.profiler)
+        return recorder
+
+    def call(self, function: Callable[..., Any], *args: Any) -> None:
+        """Run some of the measuring that no feature guards. A fault in it ends the measuring."""
+        if MEASURING not in self.guard.failed:
+            try:
+                function(*args)
+            except Exception as error:
+                self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        self.guard.fail(MEASURING, error)
+        self.stop()
+
+    def stop(self) -> None:
+        """Measure no more steps. The record and the loggers stay open until `close`."""
+        recorder, self.recorder = self.recorder, None
+        if recorder is not None:
+            recorder.abandon()
+
+    def close(self, completed: bool) -> None:
+        recorder, self._opened, self.recorder = self._opened, None, None
+        try:
+            if recorder is not None:
+                self.guard.call("closing the run", recorder.close, completed)
+        finally:
+            self.patches.undo()
+            self.outputs.close(completed)
+
+    @property
+    def _whole(self) -> Aggregator | None:
+        """The measurements, unless they have missed some steps."""
+        return self._aggregator if self.guard.failed.isdisjoint((MEASURING, FOLLOWING)) else None
+
+    def print_summary(self) -> None:
+        if self._whole is not None:
+            self.outputs.print_summary(self._whole)
+
+    def summary(self, steps: int | None, count: ParamCount | None = None) -> dict[str, Any]:
+        """Return the run's summary. With no measurements, it has only what the caller knows."""
+        if self.recorder is not None:
+            self.call(self.recorder.collect)
+        if self._whole is not None:
+            return self._whole.summary()
+        known = {} if steps is None else {"steps": steps}
+        return {
+            **known,
+            **(weight_metrics(count) if count else {}),
+            "notes": list(self.guard.notes),
+        }
