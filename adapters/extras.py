@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def needs(extra: str, *libraries: str) -> Iterator[None]:
-    """Around an adapter's imports. A library that is there but broken keeps its own error."""
+    """Name the extra to install if an import fails. A broken library keeps its own error."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -111,7 +111,7 @@ class Loop:
                 self.run.call(self.run.recorder.restart, start)
 
     def adopt_thread(self) -> None:
-        """Until measuring begins, the loop may be in another thread than the one that made it."""
+        """Take the caller as the training thread, unless measuring has already begun."""
         if self._started_at is None:
             self._thread, self._thread_id = threading.current_thread(), threading.get_ident()
 

@@ -12,7 +12,7 @@ from steptally.loggers.choice import check_loggers
 
 
 def read_options(arguments: Mapping[str, Any]) -> Options:
-    """`arguments` is a constructor's `locals()`, which must hold every option."""
+    """Check a constructor's options. `arguments` is its `locals()`, which must hold them all."""
     given = {
         field.name: arguments[field.name] for field in fields(Options) if field.name != "budget"
     }

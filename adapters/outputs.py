@@ -38,7 +38,7 @@ Setup = Callable[[], Mapping[str, Any]]
 
 
 class Outputs:
-    """Every rank writes its own record. Only rank 0 prints, and feeds the loggers."""
+    """Opens and closes a run's outputs. Each rank has a record; only rank 0 prints and logs."""
 
     def __init__(self, options: Options, guard: Guard) -> None:
         self.run = ""  #: the id, from `join` or `resume`

@@ -19,7 +19,7 @@ T = TypeVar("T", bound="LoopTally")
 
 
 class _Detached:
-    """Its phases and pauses do nothing, and its timers are on the host's clock."""
+    """Stands in for a pickled tally. Its phases do nothing, and its timers use the host's clock."""
 
     def __init__(self) -> None:
         self.timer = Timers(lambda: None)

@@ -42,7 +42,7 @@ Logger = Callable[[LogEntry], None]
 
 
 def measurements_for(parts: Part) -> dict[str, Measurement]:
-    """Fresh measurements, under the names by which a warning calls them."""
+    """Make fresh measurements, under the names by which a warning calls them."""
     return {
         f"the {name} measurement": kind() for name, part, kind in _MEASUREMENTS if part in parts
     }

@@ -24,7 +24,9 @@ Read = Callable[[], float | None]
 
 
 class Gauge(NamedTuple):
-    """A logged gauge is a metric, and is read in each logged step and at the end of the run.
+    """A value that a run reads now and then, and the function that reads it.
+
+    A logged gauge is a metric, and is read in each logged step and at the end of the run.
 
     Any other is only recorded and charted, and is read less and less often as the run goes on.
     """
@@ -70,7 +72,7 @@ def _number(read: Read) -> float | None:
 
 
 def memory_gauges(on_device: tuple[Read, Read] | None) -> list[Gauge]:
-    """`on_device` reads an accelerator's peak and current bytes. A CPU's are the process's."""
+    """Return the gauges of memory. `on_device` reads an accelerator's peak and current bytes."""
     peak, in_use = on_device or (_process_peak_memory, _process_memory)
     gauges = [Gauge(PEAK_MEMORY, peak), Gauge(MEMORY, in_use)]
     if on_device is not None:

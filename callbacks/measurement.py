@@ -28,11 +28,11 @@ class Measurement(Protocol):
         """The window has been logged."""
 
     def notes(self) -> list[str]:
-        """Why a metric of the whole attempt is absent."""
+        """Give the reason for each metric of the whole attempt that is absent."""
 
 
 def ordinary_steps(steps: Sequence[Step]) -> list[Step]:
-    """Those that belong in averages."""
+    """Return the steps that belong in averages: those with a time and no flag."""
     return [step for step in steps if not step.flags and step.time is not None]
 
 
@@ -41,7 +41,7 @@ def times(steps: Sequence[Step]) -> list[float]:
 
 
 def added(total: float, more: Sequence[float]) -> float:
-    """One by one, unlike `sum`, so that the last digit is the same however steps are grouped."""
+    """Add one by one, unlike `sum`, so that no digit depends on how steps are grouped."""
     return reduce(operator.add, more, total)
 
 
@@ -52,7 +52,7 @@ class Ratio:
         self.top = self.bottom = self._window_top = self._window_bottom = 0.0
 
     def add(self, tops: Sequence[float], bottoms: Sequence[float] | None = None) -> None:
-        """With no bottoms, the ratio is the mean of the tops."""
+        """Add to both totals. With no bottoms, the ratio is the mean of the tops."""
         self.top = added(self.top, tops)
         self.bottom = self.bottom + len(tops) if bottoms is None else added(self.bottom, bottoms)
         self._window_top += sum(tops)
@@ -104,5 +104,5 @@ class MeanParts:
 
 
 def known(metrics: dict[str, float | None]) -> dict[str, float]:
-    """Unknown is absent."""
+    """Leave out the metrics whose value is unknown."""
     return {name: value for name, value in metrics.items() if value is not None}

@@ -35,7 +35,7 @@ class Part(enum.Flag):
 
 @dataclass(frozen=True)
 class Options:
-    """docs/options.md says what each one means."""
+    """The checked options of a run, which all adapters share."""
 
     budget: Budget | None = None
     accumulate: int | None = None

@@ -21,7 +21,7 @@ Times = tuple[float, float, dict[str, float], dict[str, float], float]
 
 
 class PendingStep(msgspec.Struct, eq=False):
-    """The hooks fill in what they see, and the tape adds `times` once the device has passed it."""
+    """What the hooks saw of a step. The tape adds `times` once the device has passed it."""
 
     progress: StepProgress = StepProgress(0)
     axis: int = 0
@@ -99,6 +99,6 @@ class PendingStep(msgspec.Struct, eq=False):
         )
 
     def _is_on_host(self) -> bool:
-        """With no time for the step, nothing shows that a copy from the device has arrived."""
+        """Say whether all scalars are floats. In an untimed step, no other is known to be there."""
         values = [*(self.rates or {}).values(), *(self.norms or {}).values()]
         return all(isinstance(value, float) for value in (*values, *(x for x, _ in self.losses)))

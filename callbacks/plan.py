@@ -29,7 +29,7 @@ class Footprint(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """Print it, or read `summary()`. The fields are not public."""
+    """What a run will need. Print it, or read `summary()`; the fields are not public."""
 
     count: ParamCount
     memory: Footprint
@@ -58,7 +58,7 @@ class Plan:
         return {**known, "notes": self._notes()}
 
     def _peaks(self) -> Mapping[str, float]:
-        """Of the dtypes in use that have one."""
+        """Return the peaks of the dtypes in use that have one."""
         dtypes = [] if self.batch_flops is None else self.batch_flops.dtypes
         if self.peak_tflops is not None:
             return dict.fromkeys(dtypes, self.peak_tflops)

@@ -37,7 +37,7 @@ class KeyValueStore(Protocol):
 
 
 class RankStore:
-    """No method raises. Where the store is absent or fails, a rank answers for itself.
+    """Lets ranks agree. No method raises: without a working store, a rank answers for itself.
 
     A rank's n-th call on a topic pairs with the n-th of each other rank.
     """
@@ -52,7 +52,7 @@ class RankStore:
         self._prefix = f"steptally/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{size}"
 
     def run_id(self) -> str:
-        """One id for all ranks."""
+        """Return one new run id for all ranks."""
         while True:
             run = self.first("run", new_run_id())
             if self._store is None or not self._guard.call(
@@ -61,7 +61,7 @@ class RankStore:
                 return run
 
     def retire(self, run: str) -> None:
-        """Optional, and only once every rank that takes part in this run must have its id.
+        """Free a run's id for the next run. Call it only once every rank in this one has the id.
 
         A rank that sat the run out then skips its id, and pairs with the others in the next.
         """

@@ -6,7 +6,7 @@ _SHORTEST, _LONGEST, _SHARE = 2, 200, 20
 
 
 class ReadingSchedule:
-    """Readings are due in step 1 and in every other, then a twentieth of the steps so far apart."""
+    """Schedules readings every other step at first, then a twentieth of the steps so far apart."""
 
     def __init__(self) -> None:
         self.due_at = 1

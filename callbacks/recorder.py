@@ -231,18 +231,18 @@ class Recorder:
             self._step.flags += (flag,)
 
     def compiled(self, compilation: Compilation | None = None) -> None:
-        """Something was compiled during this step."""
+        """Flag this step as one in which something was compiled."""
         self.flag(names.COMPILE)
         if compilation is not None:
             self.aggregator.add(compilation)
 
     def untimed(self, why: str) -> None:
-        """The clock has not seen this step's work, so it would give the time to queue that."""
+        """Give this step no time, since the clock has seen only the queueing of its work."""
         self._step.is_timed = False
         self.guard.note(why)
 
     def stop_timing(self, fault: Exception) -> None:
-        """The clock can no longer follow the device, so no later step gets a time."""
+        """Give no later step a time, since the clock can no longer follow the device."""
         self._tape.stop_timing(fault)
 
     def look_closely(self) -> None:
@@ -354,7 +354,7 @@ class Recorder:
             self._collecting = False
 
     def abandon(self) -> None:
-        """No more steps will be reported, so no more laps must pile up on the tape."""
+        """Stop taking laps, since no more steps will come to clear them from the tape."""
         self._tape.stop_laps()
 
     def close(self, completed: bool = True) -> None:

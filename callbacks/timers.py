@@ -97,7 +97,7 @@ class Timer:
             return total
 
     def _lock(self) -> threading.RLock:
-        """One for each process, since a fork may have copied the parent's while it was held."""
+        """Return this process's lock, since a fork may have copied the parent's while held."""
         process = os.getpid()
         return self._locks.get(process) or self._locks.setdefault(process, threading.RLock())
 

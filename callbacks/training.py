@@ -10,7 +10,7 @@ from steptally.rows import Row, Step
 
 
 class Training:
-    """A window has the mean loss and gradient norm; the whole run has the last ones."""
+    """Reports the loss and gradient norm: their means for a window, and the last for the run."""
 
     def __init__(self) -> None:
         self._means = {names.LOSS: Ratio(), names.GRADIENT_NORM: Ratio()}

@@ -20,7 +20,7 @@ from steptally.counts import ParamCount
 
 
 class JaxBackend:
-    """The count is made once: a jitted step cannot change what its optimizer updates."""
+    """Gives the recorder its view of a JAX run. Parameters are counted once, as they are fixed."""
 
     def __init__(self, model: Model, count: ParamCount | None, replicas: int | None) -> None:
         self._count = count

@@ -26,7 +26,7 @@ _SHARES = "reading how a batch is split"
 
 
 class JaxLoop(Loop):
-    """A batch is what `batches` hands out. In a loop without it, each wrapped call is one."""
+    """Follows a JAX loop. Where that does not use `batches`, each wrapped call is one batch."""
 
     def __init__(
         self,

@@ -114,7 +114,7 @@ def _is_transformation(value: Any) -> bool:
 
 
 def _optimized(params: Any) -> Any:
-    """Lookahead keeps a slow copy beside the parameters."""
+    """Return the parameters that are optimized, without the slow copy that Lookahead keeps."""
     return params.fast if isinstance(params, optax.LookaheadParams) else params
 
 
@@ -225,6 +225,6 @@ def _weights(
 
 
 def dotted(names: list[str]) -> str:
-    """As torch would name it: with no collection in front, and no box at the end."""
+    """Name a path as torch would: with no collection in front, and no box at the end."""
     names = names[1:] if len(names) > 1 and names[0] == "params" else names
     return ".".join(names[:-1] if len(names) > 1 and names[-1] == "value" else names) or "params"

@@ -93,7 +93,7 @@ def programs_in(equation: Any) -> list[Any]:
 
 
 def without_dead_code(closed: Any) -> Any:
-    """As the compiler will run it. Its arguments stay, used or not."""
+    """Return the program as the compiler will run it. Its arguments stay, used or not."""
     used = [True] * len(closed.jaxpr.outvars)
     partial_eval = importlib.import_module("jax.interpreters.partial_eval")
     return partial_eval.dce_jaxpr(closed.jaxpr, used, instantiate=True)[0]
@@ -180,7 +180,7 @@ def without_mesh() -> Any:
 
 
 def store_client() -> Any:
-    """JAX's public ways to reach the other processes are all collectives."""
+    """Return the processes' key-value store. JAX's public ways to them are all collectives."""
     return _internal("distributed").global_state.client
 
 
@@ -191,7 +191,7 @@ def trace_check() -> Callable[[], bool]:
 
 
 def is_pmap(function: Any, depth: int = 3) -> bool:
-    """`pmap` returns a plain function, and `nnx.pmap` or the script may close over that."""
+    """Say whether this is a `pmap`, or a function such as `nnx.pmap` that closes over one."""
     if isinstance(function, functools.partial):
         return is_pmap(function.func, depth)
     if not inspect.isfunction(function):
@@ -202,7 +202,7 @@ def is_pmap(function: Any, depth: int = 3) -> bool:
 
 
 def made_by_replicate(array: Any) -> bool:
-    """`flax.jax_utils.replicate` gives its mesh an axis of such a name, and no other mark."""
+    """Recognize an array from `flax.jax_utils.replicate`, by the name of its mesh's axis."""
     mesh = getattr(getattr(array, "sharding", None), "mesh", None)
     return getattr(mesh, "axis_names", None) in (
         ("_device_put_sharded",),
@@ -271,7 +271,7 @@ _TRANSFORMATIONS = (optax.GradientTransformation, optax.MultiSteps)
 
 
 def is_optax_own(function: Any) -> bool:
-    """As are the labels that `selective_transform` and `muon` make for themselves."""
+    """Say whether optax defined this function, as it does the labels of `muon`."""
     return str(getattr(function, "__module__", "")).startswith("optax.")
 
 
@@ -279,7 +279,7 @@ def is_optax_own(function: Any) -> bool:
 
 
 def grain_layout(data: Any) -> LoaderInfo:
-    """Grain's loaders have no length, though most of them know it."""
+    """Work out the length of a Grain loader, which has no `len`."""
     if not type(data).__module__.startswith("grain."):
         return LoaderInfo()
     import grain

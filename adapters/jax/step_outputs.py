@@ -39,7 +39,7 @@ class LateScalar(msgspec.Struct, eq=False):
 
 @functools.cache
 def _on_cpu() -> bool:
-    """There an array needs no copy, and no guard against transfers applies."""
+    """Say whether arrays are on the host, so that they need no copy and no transfer guard."""
     return jax.default_backend() == "cpu"
 
 
@@ -72,7 +72,7 @@ def check_selector(loss: Any) -> None:
 
 
 def _is_scalar(value: Any) -> bool:
-    """One number, or one on each device of a `pmap`."""
+    """Say whether this is one number, or one on each device of a `pmap`."""
     if not isinstance(value, jax.Array):
         return isinstance(value, float)
     if not jnp.issubdtype(value.dtype, jnp.floating):
@@ -104,7 +104,7 @@ class StepOutputs:
         self.in_doubt = selector is None and self.loss is None and bool(scalars)
 
     def selected_loss(self, outputs: Any) -> Any:
-        """Raises if the user's selector does not find a small array of numbers."""
+        """Return the loss that the user's selector picks. Raises if that is no small array."""
         selector = self._selector
         assert selector is not None
         if not isinstance(selector, str):

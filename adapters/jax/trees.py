@@ -17,7 +17,7 @@ Path = tuple[Any, ...]
 
 
 def nnx_class(name: str) -> Any:
-    """If the script has not loaded NNX, a value that `isinstance` takes and nothing matches."""
+    """Return a class of NNX's, or if that is not loaded, a value that matches no instance."""
     return getattr(sys.modules.get("flax.nnx"), name, ())
 
 
@@ -42,7 +42,7 @@ def is_random_key(leaf: Any) -> bool:
 
 
 def structure(tree: Any) -> Any:
-    """Equal for trees of the same nodes, whatever their leaves."""
+    """Return a value that is equal for trees of the same nodes, whatever their leaves."""
     return jax.tree.structure(tree)
 
 
@@ -98,7 +98,7 @@ def getter(path: Path) -> Callable[[Any], Any]:
 
 
 def local_values(array: Any) -> Any:
-    """What this process holds of a small array, on the host. It waits for the array."""
+    """Copy what this process holds of a small array to the host. It waits for the array."""
     with jax.transfer_guard_device_to_host("allow"):  # the script's guard is for its own code
         if not isinstance(array, jax.Array) or array.is_fully_addressable:
             return np.asarray(array)

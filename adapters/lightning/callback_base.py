@@ -50,7 +50,7 @@ class CallbackBase(CallbackSpans, Callback):
             epochs_warning.hide_unset_epochs_warning()
 
     def receive(self, summary: dict[str, Any]) -> None:
-        """In the parent of a spawned or forked fit, once that has ended."""
+        """Take the summary of a spawned or forked fit, in its parent, once the fit has ended."""
         self._summary = summary
         epochs_warning.show_unset_epochs_warning()
 

@@ -101,7 +101,7 @@ class Fit:
             self._trial.tick()
 
     def start(self) -> None:
-        """Training starts. Lightning has had a barrier, so each rank's `setup` is done."""
+        """Start the budget and the measuring. Each rank's `setup` is done by now."""
         trainer, outputs = self._trainer, self.run.outputs
         outputs.retire_id()
         if self._rank_store.rank != 0:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from steptally.adapters.lightning import private
 from steptally.adapters.lightning.monitors import Monitors
-from steptally.adapters.lightning.phases import Pauses, watch_phases
+from steptally.adapters.lightning.phases import PauseHooks, watch_phases
 from steptally.adapters.measured_run import MeasuredRun
 from steptally.adapters.patches import Patches
 from steptally.adapters.torch.backend import TorchBackend
@@ -105,7 +105,7 @@ class TrainerHooks:
         self._in_batch = False
         if self._flops is not None:
             run.patches.attach(guard, FLOPS, self._count_in_transfer)
-        self.pauses = Pauses(trainer, run.patches, recorder)
+        self.pauses = PauseHooks(trainer, run.patches, recorder)
         if Part.TIME in parts:
             run.patches.attach(guard, PHASES, watch_phases, trainer, recorder)
             recorder.shows_phases &= PHASES not in guard.failed
@@ -135,7 +135,7 @@ class TrainerHooks:
         patches.wrap(trainer.strategy, "batch_to_device", move)
 
     def _start_counting(self, flops: BatchFlops) -> None:
-        """Only the model's work is counted, and not that of other callbacks or the optimizer."""
+        """Count the FLOPs of the model's work, but not the callbacks' or the optimizer's."""
         module, strategy = self._trainer.lightning_module, self._trainer.strategy
         self._counting, watched = Patches(), partial(_watched, flops)
         self._counting.wrap(strategy, "training_step", watched)
@@ -178,7 +178,7 @@ class TrainerHooks:
     def end_batch(
         self, size: BatchSize, outputs: Any, progress: StepProgress | None, validations: int | None
     ) -> None:
-        """`progress` is None unless the batch ends a step. `validations` are those to come."""
+        """Record a batch. `progress` is None unless it ends a step; `validations` are to come."""
         self._in_batch, trainer = False, self._trainer
         if self._counting is not None:
             self._stop_counting()
@@ -201,7 +201,7 @@ class TrainerHooks:
             self._run.fail(error)
 
     def before_monitors(self) -> None:
-        """Validation or an epoch is ending. A monitor must find its key, logged yet or not."""
+        """Show the latest metrics before a validation or an epoch ends, for any monitor of them."""
         self._recorder.collect(wait=bool(self._monitored))
         self._show(None)
 

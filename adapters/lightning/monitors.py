@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Monitors:
-    """Every rank feeds its own `trainer.callback_metrics`."""
+    """Puts our metrics in this rank's `trainer.callback_metrics`."""
 
     NAME = "callback_metrics"
 

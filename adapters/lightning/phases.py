@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _VALIDATION = "timing the start of the validation loader"
 
 
-class Pauses:
+class PauseHooks:
     """Keeps validation and checkpoints out of the step time."""
 
     def __init__(self, trainer: Trainer, patches: Patches, recorder: Recorder) -> None:
@@ -57,7 +57,7 @@ class Pauses:
 
 
 def watch_phases(patches: Patches, trainer: Trainer, recorder: Recorder) -> None:
-    """Phases nest, as forward does in the optimizer's closure, and time goes to the innermost."""
+    """Wrap the methods that do each phase's work. Of nested phases, the innermost gets the time."""
     strategy, enter, leave = trainer.strategy, recorder.enter, recorder.leave
     is_manual = not trainer.lightning_module.automatic_optimization
     if is_manual:  # backward and the update then run inside training_step, which may be compiled

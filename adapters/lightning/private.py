@@ -105,7 +105,7 @@ def axis_reader(trainer: Trainer) -> Callable[[Trainer], int]:
 
 
 def log_dir(trainer: Trainer) -> str:
-    """As this rank sees it, which is right on rank 0 only."""
+    """Return the log folder as this rank sees it, which is right on rank 0 only."""
     # The public property broadcasts, and so hangs unless every rank reads it.
     patches = Patches()
     patches.wrap(trainer.strategy, "broadcast", lambda _, value, src=0: value)

@@ -38,7 +38,10 @@ _recipients: weakref.WeakValueDictionary[str, Recipient] = weakref.WeakValueDict
 
 
 def register(recipient: Recipient, address: str | None) -> str:
-    """A copy in a worker keeps its original's address. One beside the original gets its own."""
+    """Return the address at which a callback receives its summary.
+
+    A copy in a worker keeps its original's address. One beside the original gets its own.
+    """
     if address is None or address in _recipients:
         address = os.urandom(8).hex()
     _recipients[address] = recipient
@@ -48,7 +51,7 @@ def register(recipient: Recipient, address: str | None) -> str:
 def send_at_end(
     trainer: Trainer, addresses: list[str], summary: Callable[[], dict[str, Any]], guard: Guard
 ) -> None:
-    """It does nothing unless this process is such a worker."""
+    """In a spawned or forked worker, send the summary to the parent once the fit has ended."""
 
     def pack() -> dict[str, Any]:
         _trim(private.callback_metrics(trainer))

@@ -14,7 +14,7 @@ Span = contextlib.AbstractContextManager[None]
 
 
 class CallbackSpans:
-    """Outside a run, and in code that `torch.compile` traces, phases and pauses do nothing."""
+    """Gives a callback its phases, pauses and timers. Outside a run or a traced call they idle."""
 
     def __init__(self) -> None:
         self._timers = Timers(self._recorder)

@@ -24,7 +24,7 @@ def stepped_by(optimizer: Any) -> Any:
 
 
 def is_deepspeeds(optimizer: Any) -> bool:
-    """Also inside Accelerate's wrapper."""
+    """Say whether this is DeepSpeed's optimizer, also inside Accelerate's wrapper."""
     if "deepspeed" not in sys.modules:
         return False
     layers = (optimizer, getattr(optimizer, "optimizer", None))
@@ -39,7 +39,10 @@ class Accumulating(NamedTuple):
 def accumulation_of(
     model: Any, optimizers: Sequence[Any], loader: Any, stated: int | None
 ) -> Accumulating:
-    """`stated` is the user's `accumulate=`, which only a loop that accumulates by hand needs."""
+    """Return the batches in a step, and whether a step runs on across epochs.
+
+    `stated` is the user's `accumulate=`, which only a loop that accumulates by hand needs.
+    """
     found = Accumulating(1)
     states = [o.gradient_state for o in optimizers if hasattr(o, "gradient_state")]
     if states:

@@ -29,7 +29,10 @@ from steptally.position import Position, SavedState
 
 
 class TorchLoop(Loop):
-    """`replicas` is the user's word on the data-parallel size; `steps` were done before."""
+    """Follows a torch loop.
+
+    `replicas` is the user's word on the data-parallel size; `steps` were done before.
+    """
 
     def __init__(
         self,

@@ -98,7 +98,7 @@ def fabric_precision(module: Any) -> str | None:
 
 
 def product_of(matrix: torch.Tensor) -> Callable[[], object]:
-    """A call that multiplies it by its transpose. The 8-bit products have no public form."""
+    """Return a call that multiplies a matrix by its transpose. In 8 bits, that is private."""
     other = matrix.clone().T
     if matrix.dtype == torch.int8:
         return lambda: torch._int_mm(matrix, other)
@@ -166,7 +166,7 @@ def leave_mode(mode: DispatchMode) -> None:
 
 
 def drop_mode_for_this_node(kind: type) -> None:
-    """In a backward pass: autograd restores the stack of modes after each node."""
+    """Leave a mode for one node of a backward pass. Autograd restores it after the node."""
     if isinstance(torch.utils._python_dispatch._get_current_dispatch_mode(), kind):
         torch.utils._python_dispatch._pop_mode()
 
@@ -177,13 +177,13 @@ def is_tracing() -> bool:
 
 
 def is_plain(tensor_type: Any) -> bool:
-    """False for a subclass that turns each operator into others. The compiler's own do not."""
+    """Say whether a tensor type runs operators as they are, and does not turn them into others."""
     dispatches = tensor_type.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
     return not dispatches or tensor_type.__module__.startswith("torch._subclasses.")
 
 
 def operator_name(operator: Any) -> str:
-    """Such as "aten::mm", whatever the overload."""
+    """Return an operator's name, such as "aten::mm", whatever the overload."""
     schema = getattr(operator, "_schema", None)
     return f"higher_order::{operator.name()}" if schema is None else str(schema.name)
 
@@ -208,7 +208,7 @@ def split(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def registered_flops(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int | None:
-    """From a formula given to the public `register_flop_formula`, which has no public reader."""
+    """Apply a formula given to the public `register_flop_formula`, which has no public reader."""
     registry = getattr(sys.modules.get("torch.utils.flop_counter"), "flop_registry", {})
     formula = registry.get(getattr(operator, "_overloadpacket", None))
     return None if formula is None else int(formula(*args, **kwargs, out_val=result))
@@ -233,13 +233,13 @@ READ = "aten::_local_scalar_dense"
 
 
 def shapes_only_mode() -> Any:
-    """Unlike that of `without_data`, it raises at the very line that reads a value."""
+    """Return a mode without data. Unlike `without_data`, it raises where a value is read."""
     return torch._subclasses.fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
 
 
 @contextlib.contextmanager
 def quiet_stand_ins() -> Iterator[None]:
-    """torch logs a whole traceback for an operator that fails on them, and then raises it too."""
+    """Keep torch from logging the traceback of an operator that fails on stand-ins, and raises."""
     before, torch._subclasses.fake_tensor.log.disabled = (
         torch._subclasses.fake_tensor.log.disabled,
         True,
@@ -284,7 +284,7 @@ def is_about_values(error: Exception) -> bool:
 
 
 def stored_parts(tensor: Any) -> list[torch.Tensor]:
-    """What holds its data: itself, unless it is sparse or a subclass made of other tensors."""
+    """Return the tensors that hold the data, which differ for a sparse tensor or a subclass."""
     if torch.utils._python_dispatch.is_traceable_wrapper_subclass(tensor):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [part for held in tensors_in(list(inner)) for part in stored_parts(held)]
@@ -329,7 +329,7 @@ def node_number(node: Any) -> int:
 
 
 def running_node() -> int | None:
-    """None outside a backward pass."""
+    """Return the number of the autograd node that is running, or None outside a backward pass."""
     node = torch._C._current_autograd_node()
     return None if node is None else node_number(node)
 
@@ -343,12 +343,12 @@ def backward_keeps_graph() -> bool:
 
 
 def after_last_node(callback: Callable[[], None]) -> None:
-    """In a backward pass. Such callbacks run in order, and DDP queues its wait in the last node."""
+    """Queue a callback for the end of this backward pass, ahead of DDP's wait in the last node."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def compiles_backward() -> bool:
-    """Compiled autograd would trace a hook on a node, and cannot queue a callback from it."""
+    """Say whether autograd is compiled. It then traces hooks, which cannot queue a callback."""
     module = sys.modules.get("torch._dynamo.compiled_autograd")
     return module is not None and bool(module.compiled_autograd_enabled)
 
@@ -443,7 +443,7 @@ def wrap_compiled_graphs(wrap: Callable[[Any, Any, Describe], Any]) -> Callable[
 
 
 def without_data(args: Any) -> tuple[Any, Any]:
-    """A mode in which operators only work out shapes, and the arguments as its tensors."""
+    """Return a mode in which operators only work out shapes, and the arguments as its tensors."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     mode = torch._subclasses.fake_tensor.FakeTensorMode(
@@ -460,7 +460,7 @@ def without_data(args: Any) -> tuple[Any, Any]:
 
 
 def module_ids(node: torch.fx.Node) -> list[int]:
-    """Of the modules that the node was traced in, outermost first."""
+    """Return the ids of the modules that the node was traced in, outermost first."""
     keys = [key.partition("@")[0] for key in node.meta.get("nn_module_stack", ())]
     return [int(key) for key in keys if key.isdigit()]
 

@@ -44,7 +44,7 @@ def describe(
 
 
 def _precision(model: torch.nn.Module, optimizers: Sequence[Any]) -> str | None:
-    """Accelerate's or Fabric's setting, in Lightning's words, or else the weights' dtypes."""
+    """Name Accelerate's or Fabric's precision in Lightning's words, or else the weights' dtypes."""
     for optimizer in optimizers:
         state = getattr(optimizer, "accelerator_state", None)
         if (mixed := getattr(state, "mixed_precision", "no")) != "no":

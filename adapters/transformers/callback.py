@@ -91,7 +91,7 @@ class Tally(CallbackSpans, TrainerCallback):
         return step_budget.with_budget(trainer, self._options, original, args, loader)
 
     def _unless_spent(self, trainer: Any, original: Callable[..., Any], /, **kwargs: Any) -> None:
-        """Resumed at its end within an epoch, the Trainer would take one more step."""
+        """Skip the epoch if the budget is spent, or a resumed Trainer would take one more step."""
         is_spent = trainer.state.global_step >= trainer.state.max_steps
         if is_spent and self in trainer.callback_handler.callbacks:
             trainer.control.should_training_stop = True

@@ -25,7 +25,7 @@ STATE_KEY = "steptally"
 
 
 class TrainerHooks:
-    """The Trainer counts the steps and ends the run, so all of this is measuring.
+    """Measures one call of `train`. The Trainer itself counts the steps and ends the run.
 
     `after` are the callbacks that have yet to hear that training begins.
     """

@@ -21,7 +21,7 @@ def _kinds(callback: Any) -> list[str]:
 
 
 def _logger(trainer: Any, callback: Any) -> Logger:
-    """TensorBoard's and W&B's own `on_log` would put "train/" before our names."""
+    """Write to an integration directly, since its `on_log` would put "train/" before our names."""
     kinds = _kinds(callback)
 
     def write(metrics: dict[str, float], step: int) -> None:

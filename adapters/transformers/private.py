@@ -18,7 +18,7 @@ GATHER = "_get_num_items_in_batch"
 
 
 def calling_trainer() -> Any:
-    """A callback is not given its Trainer, nor any batch, so it looks at who is calling."""
+    """Find the Trainer on the call stack, since a callback is given neither it nor any batch."""
     frame = inspect.currentframe()
     while frame is not None:
         if isinstance(caller := frame.f_locals.get("self"), Trainer):

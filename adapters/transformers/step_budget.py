@@ -17,7 +17,7 @@ _UNSET_EPOCHS = 3
 
 
 def make_plan(trainer: Any, loader: Any, options: Options) -> StepCounter:
-    """Its `finish` is the budget's last step, if there is a budget."""
+    """Plan the run. The result's `finish` is the budget's last step, if there is a budget."""
     accumulate = trainer.args.gradient_accumulation_steps
     if options.accumulate not in (None, accumulate):
         raise ConfigError(

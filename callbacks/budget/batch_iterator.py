@@ -103,7 +103,7 @@ class BatchIterator:
             counter.position = counter.position._replace(batch=skipped, epoch_steps=steps)
 
     def plan(self, batch_size: int | None) -> None:
-        """`batch_size` is that of a full batch on this process."""
+        """Plan the run's steps. `batch_size` is that of a full batch on this process."""
         options, counter = self._options, self._step_counter
         batches, declared = epoch_length.epoch_length(
             self._loader,
@@ -247,7 +247,7 @@ class BatchIterator:
 
 
 def one_pass(data: Any) -> Iterator[Any]:
-    """The batches of data that is no part of the run."""
+    """Iterate once over data that is no part of the run."""
     return itertools.islice(_iterable(data, 0), None)
 
 

@@ -23,7 +23,7 @@ def epoch_length(
     known: int | None = None,
     declared: bool = False,
 ) -> tuple[int | None, bool]:
-    """This rank's batches, and whether a pass over the data may end elsewhere.
+    """Return this rank's batches, and whether a pass over the data may end elsewhere.
 
     `known` and `declared` are an adapter's answer, for data that has no length.
     """
@@ -100,5 +100,5 @@ def _all_known(values: Sequence[int | None]) -> list[int]:
 
 
 def _mean(values: Sequence[int | Fraction]) -> int:
-    """Each rank has multiplied its own share by their number, so this is the true total."""
+    """Return the true total, given each rank's own share multiplied by the number of ranks."""
     return round(Fraction(sum(values), len(values)))

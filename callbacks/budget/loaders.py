@@ -15,12 +15,12 @@ _ENDLESS = 2**40
 
 
 def _torch_class(name: str) -> Any:
-    """Without torch, a value that `isinstance` takes and nothing matches."""
+    """Return a class of torch's, or if that is not loaded, a value that matches no instance."""
     return getattr(sys.modules.get("torch.utils.data"), name, ())
 
 
 def length_of(data: Any) -> int | None:
-    """Ask sparingly: some samplers shuffle to find their length, and so move the RNG."""
+    """Return the length, if any. Ask sparingly: some samplers shuffle to find it, using the RNG."""
     try:
         length = len(data)
     except Exception:  # each library has its own way to say that there is none
@@ -35,7 +35,7 @@ def inside_bar(data: Any) -> Any:
 
 
 def skipped_batches(loader: Any) -> int:
-    """Those that Accelerate's `skip_first_batches` has taken off the loader's length."""
+    """Return the batches that Accelerate's `skip_first_batches` has taken off the length."""
     return int(getattr(getattr(loader, "batch_sampler", None), "skip_batches", 0))
 
 
@@ -57,7 +57,7 @@ def sharding_of(loader: Any) -> BatchSharding | None:
 
 
 def shares_of(loader: Any) -> int | None:
-    """Among how many processes the loader divides its data, if it says so."""
+    """Return among how many processes the loader divides its data, if it says so."""
     for shard in (getattr(loader, "batch_sampler", None), getattr(loader, "dataset", None)):
         if shard is not None and hasattr(shard, "split_batches"):
             return int(shard.num_processes)
@@ -77,7 +77,7 @@ def splits_evenly(loader: Any) -> bool:
 
 
 def _batching(loader: Any) -> Any:
-    """Whatever holds the loader's `sampler`, `batch_size` and `drop_last`."""
+    """Return the object that holds the loader's `sampler`, `batch_size` and `drop_last`."""
     batch_sampler: Any = getattr(loader, "batch_sampler", None)
     if hasattr(batch_sampler, "split_batches"):
         return batch_sampler.batch_sampler
@@ -105,7 +105,7 @@ def batch_size_of(loader: Any) -> int | None:
 
 
 def samples_per_epoch(loader: Any, batches: int, replicas: int, stated: int | None) -> int | None:
-    """Over all ranks, for a loader with a fixed batch size. `stated` is the user's figure."""
+    """Count an epoch's samples over all ranks, for a fixed batch size. `stated` is the user's."""
     batch_size, share = batch_size_of(loader), length_of(sampler_of(loader))
     total = stated if share is None else share * replicas
     if batch_size is None or total is None:

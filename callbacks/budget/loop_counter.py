@@ -12,7 +12,7 @@ from steptally.position import Position
 
 
 class LoopCounter(StepCounter):
-    """Its epochs are the passes over the data, and it is given shapes with `accumulate=1`.
+    """Counts a hand-written loop's steps. An epoch is a pass, and shapes come with `accumulate=1`.
 
     `accumulate` is the batches in a step, where an epoch's last batch also ends one. It is an
     `Accumulation` where steps run on across epochs. `batches` and `steps` are an earlier attempt's.

@@ -22,7 +22,7 @@ class StepProgress(msgspec.Struct, frozen=True):
 
 
 class StepCounter:
-    """An adapter reports each batch to it, and stops the run once it is `finished`."""
+    """Counts the batches that an adapter reports, and says when the run is `finished`."""
 
     def __init__(self, budget: Budget | None, replicas: int = 1) -> None:
         self.budget = budget

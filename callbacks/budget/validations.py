@@ -15,7 +15,7 @@ class ValidationSchedule:
     at_finish: bool = False  #: the last step is followed by one, whatever the schedule
 
     def left(self, shape: EpochShape, at: Position, steps_left: int) -> int | None:
-        """Validations from now on, with one that is due right after the step that just ended."""
+        """Count the validations to come, with one that is due right after the latest step."""
         every = self.every_batches or shape.batches
         if every is None:
             return None

@@ -24,7 +24,7 @@ _ROUNDING = 1e-7
 
 
 def predict(counted: Mapping[Outline, Flops], outline: Outline) -> Flops | None:
-    """None unless the error is likely to be within the tolerance."""
+    """Predict the FLOPs at a new shape, or return None if the error may exceed the tolerance."""
     ranks = [*map(len, outline)]
     alike = {other: flops for other, flops in counted.items() if [*map(len, other)] == ranks}
     rows = [[size for shape in each for size in shape] for each in (*alike, outline)]
@@ -72,5 +72,5 @@ def _basis(dimensions: list[tuple[int, ...]], length: int) -> list[list[float]] 
 
 
 def _dot(left: Sequence[float], right: Sequence[float]) -> float:
-    """Over the length of the shorter."""
+    """Return the dot product, over the length of the shorter vector."""
     return math.fsum(map(operator.mul, left, right))

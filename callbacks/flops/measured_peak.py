@@ -80,7 +80,7 @@ def _time(multiply: Callable[[int], None], repeats: int) -> float:
 
 
 def cached_peak(hardware: Hardware, dtype: str) -> float | None:
-    """None if the cache has no figure for this very device, or a stale or damaged one."""
+    """Return this very device's cached peak, or None if that is absent, stale or damaged."""
     file = _file(hardware, dtype)
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         tflops = float(json.loads(file.read_bytes())["tflops"])
@@ -104,7 +104,7 @@ def _folder() -> Path:
 
 
 def _file(hardware: Hardware, dtype: str) -> Path:
-    """One file for each figure, so that processes never overwrite each other's."""
+    """Return a figure's own cache file, so that processes never overwrite each other's."""
     key = hashlib.sha256(repr((hardware.name, hardware.setup, dtype)).encode()).hexdigest()[:16]
     return _folder() / f"peak-{key}.json"
 

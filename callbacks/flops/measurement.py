@@ -12,7 +12,7 @@ from steptally.text import figure
 
 
 class FlopRates:
-    """A rate is over the ordinary steps whose FLOPs are known, on both sides of the division."""
+    """Computes FLOP rates and MFU, over the ordinary steps whose FLOPs are known."""
 
     def __init__(self) -> None:
         self.peaks: dict[str, DevicePeak] = {}
@@ -44,7 +44,7 @@ class FlopRates:
             ratio.add([time for time in least if time is not None], times(rated))
 
     def _least_times(self, steps: Sequence[Step]) -> tuple[list[float | None], list[float | None]]:
-        """Each step's seconds at the peak, without and with recomputation."""
+        """Return each step's seconds at the device's peak, without and with recomputation."""
         models, wholes = [], []
         flops = again = model = whole = None
         for step in steps:

@@ -47,12 +47,12 @@ class StepFlops:
 
     @property
     def may_count(self) -> bool:
-        """Counting slows a step, so it stays out of a profile."""
+        """Whether a batch may be counted now. That slows a step, so it stays out of a profile."""
         is_off = not self._guard.failed.isdisjoint((FLOPS, MEASURING, FOLLOWING))
         return not (is_off or self._recorder.is_profiling)
 
     def counted(self, opaque: Iterable[str] = ()) -> None:
-        """Counting has slowed the current step, and has met these kernels with no formula."""
+        """Flag the current step as slowed by counting, which met these kernels with no formula."""
         self._recorder.flag(names.COUNTING)
         self._newly_opaque |= set(opaque) - self._opaque
 

@@ -49,7 +49,7 @@ class _Shape:
         self.awaited: dict[Hashable, tuple[int, int]] = {}
 
     def await_route(self, route: Hashable) -> None:
-        """A heavier step often has a period, as where a generator trains once in five."""
+        """Predict when an uncounted route comes again, as where a generator trains once in five."""
         if route in self.awaited:
             gap = self.batches - self.awaited[route][0]
             self.awaited[route] = (self.batches, self.batches + gap if gap > 1 else 0)
@@ -62,7 +62,9 @@ class _Shape:
 
 
 class FlopTable:
-    """A route is a cheap sign of the path that a batch took through the model; None if unknown.
+    """Remembers the FLOPs of counted batches, by their shapes and their route.
+
+    A route is a cheap sign of the path that a batch took through the model; None if unknown.
 
     It shows only once the batch has run, so a new route is counted when it comes again. Without
     `checks`, the key is taken to settle the work.

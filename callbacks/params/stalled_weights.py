@@ -24,8 +24,8 @@ _STUCK_SHARE = 0.25
 _NAMES = 20
 
 
-def is_look(update: int) -> bool:
-    """Weights are compared at updates 4, 8, 16 and so on, until they have been seen to move."""
+def is_sampled_update(update: int) -> bool:
+    """Say whether weights are compared at this update: the 4th, 8th, 16th and so on."""
     return update >= SETTLED and update.bit_count() == 1
 
 
@@ -36,7 +36,7 @@ class Tensor(NamedTuple):
 
 
 class Motion(NamedTuple):
-    """Of a half-precision matrix's sampled elements, between two looks."""
+    """How many of a half-precision matrix's sampled elements changed between two samples."""
 
     driven: int  #: those that had a gradient
     moved: int  #: those of them that changed
@@ -88,7 +88,10 @@ class StalledWeights:
         return self._news()
 
     def _follow_rates(self, rates: Mapping[str, float]) -> None:
-        """At a rate of zero a zero layer stays zero, and in a warm-up any update is too small."""
+        """Follow the learning rates, so that weights are not judged while those are low.
+
+        At a rate of zero a zero layer stays zero, and in a warm-up any update is too small.
+        """
         peaks = self._peak_rates
         self._live_steps += not rates or any(rates.values())
         self._at_full_rate = bool(rates) and all(
@@ -108,7 +111,7 @@ class StalledWeights:
             self._judge(sight.motions, sight.updates)
 
     def _judge(self, motions: Mapping[Tensor, Motion], updates: int) -> None:
-        """By the bulk. An embedding counts for the share of it that had a gradient."""
+        """Judge by most of the weights. An embedding counts for its share that had a gradient."""
         bulk = {t: t.size * m.driven for t, m in motions.items() if m.driven >= _LEAST_DRIVEN}
         stuck = [t for t in bulk if motions[t].moved < _STUCK_SHARE * motions[t].driven]
         if 2 * sum(bulk[tensor] for tensor in stuck) < sum(bulk.values()):

@@ -79,7 +79,7 @@ class BatchReader:
         self._list_path: Path | None = None
 
     def __call__(self, batch: Any) -> BatchSize:
-        """Raises ValueError where the batch does not show its size beyond doubt."""
+        """Return a batch's size. Raises ValueError if it does not show that beyond doubt."""
         if batch is None:
             return BatchSize(0, 0)
         arrays: list[_Array] = []
@@ -126,7 +126,7 @@ class BatchReader:
 
 
 def _is_packed(arrays: list[_Array]) -> bool:
-    """Sequences in one row need their positions spelled out."""
+    """Recognize sequences packed into one row, by the positions that they need spelled out."""
     return any(array.key == "position_ids" for array in arrays)
 
 

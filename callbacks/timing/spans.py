@@ -76,7 +76,7 @@ class UserSpans:
 
     @property
     def _is_urgent(self) -> bool:
-        """No step may come to pass the rows on, and the process may be killed."""
+        """Whether rows must be written now: no step may come, and the process may be killed."""
         return self.outside_loop or not self.has_stepped
 
     def pass_on(self, urgent: bool = False) -> None:

@@ -24,7 +24,10 @@ class LeadingAxis(NamedTuple):
 
 
 def leading_axis(tree: Any, step: Any = None, devices: int | None = None) -> LeadingAxis | None:
-    """`step` is the tree's own counter, if any. `devices` is the axis of a state beside it."""
+    """Find whether a tree has a leading axis for the devices of a `pmap`.
+
+    `step` is the tree's own counter, if any. `devices` is the axis of a state beside it.
+    """
     leaves = [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "shape")]
     fronts = {shape_of(leaf)[:1] for leaf in leaves}
     if len(fronts) != 1 or not (front := fronts.pop()):
@@ -45,7 +48,7 @@ def leading_axis(tree: Any, step: Any = None, devices: int | None = None) -> Lea
 
 
 def _rows_equal(leaves: list[Any]) -> bool | None:
-    """From a few values of the largest leaves. None if those are abstract, or all constant."""
+    """Compare the rows of the largest leaves. Returns None if they are abstract or constant."""
     for leaf in sorted(leaves, key=lambda x: -math.prod(x.shape))[:_LEAVES_TO_COMPARE]:
         if (rows := _two_rows(leaf)) is not None:
             if not np.array_equal(rows[0], rows[1], equal_nan=True):

@@ -79,7 +79,7 @@ class _Function:
 
 
 class CallFlops:
-    """For each call: `before_call`, the call itself, then `after_call`."""
+    """Finds the FLOPs of each wrapped call, between `before_call` and `after_call`."""
 
     def __init__(
         self, options: Options, recorder: Recorder, model: Model, drain: Callable[[], None]

@@ -34,7 +34,10 @@ def working_dtype(equation: Any, device: Any) -> str:
 
 
 def _working_dtype(dtype: Any, precision: Any, device: Any) -> str:
-    """Unless told otherwise, a TPU multiplies float32 in bf16, and a recent NVIDIA GPU in TF32."""
+    """Return the dtype in which the device really multiplies.
+
+    Unless told otherwise, a TPU multiplies float32 in bf16, and a recent NVIDIA GPU in TF32.
+    """
     name, asked = dtype_name(dtype), getattr(precision, "name", "DEFAULT")
     if name != "fp32" or device.platform == "cpu":
         return name
@@ -51,7 +54,7 @@ def _working_dtype(dtype: Any, precision: Any, device: Any) -> str:
 
 
 class JaxHardware:
-    """`devices` are the run's in this process. `drain` waits for the work queued on them."""
+    """Describes the run's devices in this process. `drain` waits for the work queued on them."""
 
     def __init__(self, devices: list[Any], model: Model, drain: Callable[[], None]) -> None:
         first = devices[0]

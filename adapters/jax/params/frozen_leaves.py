@@ -54,7 +54,7 @@ class Movement:
         ]
 
     def moving(self, params: Value = None) -> list[bool]:
-        """For each leaf, whether it may move. `params=0` leaves out what weight decay does."""
+        """Say whether each leaf may move. `params=0` leaves out what weight decay does."""
         at_start = _run(self._init, [params] * self._params)
         state = [None if free else v for v, free in zip(at_start, self._settings, strict=True)]
         given: list[Value] = [*[None] * self._leaves, *[params] * self._params]
@@ -64,7 +64,7 @@ class Movement:
 
 
 def _trace_update(trained: Trained, state: Any) -> Any:
-    """Some transformations need more arguments, such as the loss. Their errors name them."""
+    """Trace an update, adding the arguments, such as the loss, that its errors ask for."""
     needed: list[str] = []
 
     def update(gradients: Any, params: Any, state: Any, scalar: Any) -> Any:
@@ -98,7 +98,7 @@ def _join(values: Sequence[Value]) -> Value:
 def _settle(
     body: Callable[[list[Value]], list[Value]], carry: list[Value]
 ) -> tuple[list[Value], list[Value]]:
-    """What holds of a loop's carry, and of its body's results, after any number of turns."""
+    """Find what holds of a loop's carry and its body's results after any number of turns."""
     while True:
         results = body(carry)
         joined = [_join(pair) for pair in zip(carry, results, strict=False)]

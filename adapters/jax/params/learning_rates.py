@@ -29,7 +29,7 @@ class _Scheduled:
         self._counter = trained.step
 
     def place_in(self, outputs: Any) -> Path | None:
-        """Where a step's results hold this optimizer's state, if that is beyond doubt."""
+        """Find where a step's results hold this optimizer's state, if that is beyond doubt."""
         trained, wanted = self._trained, self._tx_info.state
         structure = trees.structure(wanted)
         shapes = trees.shapes_in(wanted)
@@ -49,7 +49,7 @@ class _Scheduled:
         return (by_name or places)[0] if len(by_name or places) == 1 else None
 
     def read(self, outputs: Any, place: Path | None) -> list[Any] | None:
-        """None if this call has not updated the optimizer."""
+        """Read the rates from a step's results. Returns None if the call made no update."""
         optimizer = self._trained.optimizer()
         if optimizer is not None and (counter := optimizer.step.get_value()) is not self._counter:
             self._counter = counter
@@ -98,7 +98,7 @@ class Rates:
                 follow(rates[0])
 
     def latest(self) -> dict[str, SupportsFloat]:
-        """All of them or none, since one rate alone would be reported as that of the whole run."""
+        """Return all the rates or none, since one alone would pass for that of the whole run."""
         if len(self._latest) == self._expected:
             return dict(self._latest)
         if self._unknown:

@@ -15,7 +15,7 @@ _DEEPEST = 4
 
 
 class Place(NamedTuple):
-    """In what a step returns."""
+    """Where the parameters and the optimizer's state are in what a step returns."""
 
     params: Path
     state: Path | None  #: None for a state with no arrays
@@ -53,7 +53,7 @@ def _by_name(paths: list[Path], name: str | None) -> list[Path]:
 def leaves_of(
     trained: Trained, outputs: Any, place: Place | None
 ) -> tuple[list[Any], list[Any]] | None:
-    """Those of the parameters, and those of the state. NNX keeps them in its own objects."""
+    """Return the leaves of the parameters and of the state. NNX keeps them in its objects."""
     module, optimizer = trained.module(), trained.optimizer()
     if module is not None and optimizer is not None:
         params, state = sys.modules["flax.nnx"].state(module, optimizer.wrt), optimizer.opt_state
@@ -67,7 +67,7 @@ def leaves_of(
 
 
 def slots_of(trained: Trained) -> list[dict[Path, int]]:
-    """For each parameter, the leaves of the state that mirror it: by tree, and their index."""
+    """For each parameter, find the state's leaves that mirror it, by tree and by index."""
     params = jax.tree_util.tree_flatten_with_path(trained.params)[0]
     by_path = {path: (i, leaf.shape) for i, (path, leaf) in enumerate(params)}
     slots: list[dict[Path, int]] = [{} for _ in params]

@@ -38,7 +38,7 @@ class Treatment:
 
 
 class TransformInfo:
-    """Everything here comes from one trace on abstract shapes."""
+    """What an optax transformation does, as read from one trace on abstract shapes."""
 
     def __init__(self, trained: Trained) -> None:
         self.state = trained.state
@@ -179,7 +179,7 @@ class _Walk:
             self.through(inner.update, chosen, states[label].inner_state)
 
     def _through_wrapper(self, inside: list[Any], params: Any, state: Any) -> bool:
-        """Such as `apply_if_finite`: it holds one transformation, and that one's state."""
+        """Look inside a wrapper of one transformation, such as `apply_if_finite`."""
         if len(inside) != 1:
             return False
         wanted = trees.structure(jax.eval_shape(inside[0].init, params))
@@ -201,7 +201,7 @@ def _where(marks: Any, params: Any, test: Callable[[Any], bool]) -> Any:
 
 
 def _stepwise(schedule: Callable[[Any], Any]) -> Callable[[int], int]:
-    """A schedule as a plain function. It goes to the device once in thousands of steps."""
+    """Make a schedule a plain function, which asks the device once in thousands of steps."""
 
     @functools.lru_cache(1)
     def block(number: int) -> list[int]:

@@ -43,7 +43,7 @@ class _Leaf(NamedTuple):
 
 
 class WeightSampler:
-    """It holds the state only weakly, so the script can donate or drop it."""
+    """Samples the weights to see if they train. The script can still donate or drop its state."""
 
     def __init__(
         self,
@@ -59,10 +59,10 @@ class WeightSampler:
         self._steps = self._looked_at = 0
 
     def _is_due(self, step: int) -> bool:
-        return step == 1 or stalled_weights.is_look(step)
+        return step == 1 or stalled_weights.is_sampled_update(step)
 
     def called(self, outputs: Any, places: dict[object, Place | None]) -> None:
-        """`places` is kept for one wrapped function, while what it returns stays alike."""
+        """Take a call's results. `places` caches where that function returns the weights."""
         # Any early step may be the last, and is then looked at as the run closes.
         if self._steps < stalled_weights.EARLY_STEPS or self._is_due(self._steps + 1):
             for watch in self._watches:
@@ -117,7 +117,7 @@ def _trainable(trained: Trained, group_counts: GroupCounts, optimizer: int) -> l
 
 
 class _Watch:
-    """One transformation's leaves, for as long as any is in doubt."""
+    """Watches one transformation's leaves until each is known to train or not."""
 
     def __init__(
         self,
@@ -150,7 +150,7 @@ class _Watch:
             self._kept = step, params, state
 
     def rehearse(self) -> None:
-        """Compile inside the step's first call, which a script's own stopwatch leaves out."""
+        """Compile the sampling in the step's first call, which a script's stopwatch leaves out."""
         if not self._has_rehearsed and self._leaves:
             self._has_rehearsed = self._take(1, lambda numbers: None) is not None
 
@@ -203,7 +203,7 @@ class _Watch:
     def _is_fed(
         self, leaf: _Leaf, now: Fingerprint, moved: bool, live_rates: set[Any]
     ) -> bool | None:
-        """True also where that can never be told, and None where it cannot be told yet."""
+        """Say whether a leaf gets gradients: True if that can never be told, None if not yet."""
         if any(now.fed) or now.size < leaf.tensor.size:  # one shard says nothing of the others
             return True
         if not self._telling.isdisjoint(leaf.slots):

@@ -21,7 +21,7 @@ _MOST_CALLS = 12
 
 
 class Fingerprint(NamedTuple):
-    """Of the part of one weight that the first device holds."""
+    """A few numbers that sum up the part of one weight that the first device holds."""
 
     size: int  #: the fewest elements that it holds of the weight or of a slot
     digest: int  #: of all its elements; 0 if they are all zero
@@ -47,7 +47,7 @@ class _Form(NamedTuple):
 def take(
     arrays: Sequence[Sequence[Any]], sampled: Sequence[bool], follow: Callable[[Any], None]
 ) -> Callable[[], list[Fingerprint | None]]:
-    """Queues the work, for rows of a weight and its slots. The result reads what that made.
+    """Queue the fingerprints of rows of a weight and its slots. The result reads them.
 
     It runs on one device's shards, since a sum over several devices would be a collective.
     """
@@ -109,14 +109,14 @@ def _unpack(form: _Form, numbers: Any) -> tuple[Fingerprint, Any]:
 
 
 def _is_on(device: Any, shard: Any) -> bool:
-    """And not offloaded from it."""
+    """Say whether the array is on this device, and not offloaded from it."""
     kind = shard.data.sharding.memory_kind
     return shard.device == device and kind in (None, device.default_memory().kind)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _numbers(rows: list[list[Any]], forms: tuple[_Form, ...]) -> Any:
-    """All of them are integers, so that a NaN is equal to itself and trips no debugging check."""
+    """Compute a fingerprint as integers, so that a NaN equals itself and trips no check."""
     parts = []
     for (weight, *slots), form in zip(rows, forms, strict=True):
         parts += [_digest(weight), *(jnp.any(slot != 0) for slot in slots)]
@@ -136,7 +136,7 @@ def _bits(array: Any) -> Any:
 
 
 def _digest(array: Any) -> Any:
-    """Mixed first, or one element's step up would hide another's step down."""
+    """Hash the elements. In a plain sum, one's step up would hide another's step down."""
     bits = _bits(array)
     mixed = (bits ^ (bits >> 16)) * _MIXER
     return jnp.sum(mixed ^ (mixed >> 15), dtype=jnp.uint32)

@@ -24,7 +24,7 @@ from steptally.position import BatchSize
 
 
 class BatchSizes:
-    """Gives this process's share of a batch; unless that is `wanted`, no size."""
+    """Sizes this process's share of each batch. Unless sizes are `wanted`, they are unknown."""
 
     def __init__(
         self, model: Model, batch_size_fn: BatchSizeFn | None, guard: Guard, wanted: bool
@@ -51,7 +51,7 @@ class BatchSizes:
         self.shares, self._has_looked = shares, True
 
     def expect(self, batch_size: int | None) -> None:
-        """Another loader begins."""
+        """Get ready for another loader, whose full batches have this size."""
         self._expected, self.is_settled = batch_size, False
         self._use(None)
 
@@ -83,7 +83,7 @@ class BatchSizes:
     def find_shares(
         self, info: StepFunctionInfo, args: tuple[Any, ...], kwargs: dict[str, Any], loaded: Any
     ) -> None:
-        """Processes that split the model may load the same batch. What the step gets shows it."""
+        """Find how many processes see different data, from the arrays that the step is given."""
         self.is_settled = self._has_looked
         if self._has_looked or info.is_pmap or not info.is_one_program:
             return
@@ -114,7 +114,7 @@ class BatchSizes:
     def of_call(
         self, info: StepFunctionInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> BatchSize:
-        """Where no loader is seen, the batch is the arguments that are not the model's."""
+        """Size the batch of a loop with no loader: the arguments that are not the model's."""
         return self._guarded(self._of_call, info, args, kwargs)
 
     def _of_call(
@@ -141,7 +141,7 @@ def _spanning(tree: Any) -> list[jax.Array]:
 
 
 def _shares_of(array: jax.Array) -> int:
-    """Into how many different parts the processes divide its first axis."""
+    """Return the number of different parts into which the processes divide the first axis."""
     rows = array.shape[0]
     held = {shard.index[0].indices(rows) for shard in array.addressable_shards}
     return rows // sum(len(range(*part)) for part in held) if rows else 1

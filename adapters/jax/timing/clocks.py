@@ -36,7 +36,7 @@ Mark = tuple[float, Arrival | None]
 
 
 class QueueClock:
-    """A mark is reached once both the host and the work before it have got there."""
+    """JAX's clock. A mark is reached once both the host and the work before it are there."""
 
     blocking = False
 
@@ -55,7 +55,7 @@ class QueueClock:
         self._thread.start()
 
     def follow(self, array: Any, source: object = None) -> None:
-        """Later marks lie behind the work that makes `array`, which must not be donated."""
+        """Put later marks behind the work that makes `array`, which must not be donated."""
         self._latest = arrival = Arrival(array, source, time.perf_counter())
         self._open.append(arrival)
         if array.is_ready():
@@ -72,7 +72,7 @@ class QueueClock:
         self.follow(self._token, source)
 
     def fence(self) -> None:
-        """Later marks lie behind all the work queued so far, whoever queued it."""
+        """Put later marks behind all the work queued so far, whoever queued it."""
         if self.can_fence:
             self.follow_work_on(self._token)
 
@@ -123,7 +123,7 @@ class QueueClock:
         self._stamp(arrival)
 
     def _stamp(self, arrival: Arrival) -> None:
-        """All earlier work has ended too, so the times never run backwards."""
+        """Give this arrival and all earlier ones their times, which so never run backwards."""
         with self._lock:
             waiting = self._open
             while arrival.time is None:
@@ -143,7 +143,7 @@ class QueueClock:
 
 
 def _share(group: list[Arrival], begin: float, end: float) -> None:
-    """Calls of one function that ended unseen share the time, or all but one would get 0."""
+    """Share the time among calls that ended unseen, or all but one of them would get 0."""
     source = group[0].source
     calls = left = [arrival.source is source for arrival in group].count(True)
     for arrival in group:

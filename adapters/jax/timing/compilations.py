@@ -72,7 +72,7 @@ class History:
         self._names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
     def before_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Reading each leaf is too slow for every call, and NNX changes its arguments in place.
+        """Read the signature before NNX changes it. That is too slow to do for every call.
 
         So call this only right after a compilation, when another is likely.
         """
@@ -86,7 +86,7 @@ class History:
         return self._add(before or self._signature(args, kwargs))
 
     def _signature(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature:
-        """It also works on arrays that the call has donated."""
+        """Return what JAX may compile anew for. It also works on arrays that were donated."""
         names = [*self._names, *(f"argument {i}" for i in range(len(self._names), len(args)))]
         signature: Signature = {}
         for name, value in {**dict(zip(names, args, strict=False)), **kwargs}.items():
@@ -97,7 +97,7 @@ class History:
         return signature
 
     def _add(self, signature: Signature) -> Cause | None:
-        """How it differs from the nearest earlier one; None if it is the first."""
+        """Keep a signature, and say how it differs from the nearest earlier one, if any."""
         changes = min((_changes(old, signature) for old in self._compiled), key=len, default=None)
         self._compiled.append(signature)
         if changes is None:
@@ -129,7 +129,7 @@ def _traits(leaf: Any) -> dict[str, Any]:
 
 
 def _changes(old: Signature, new: Signature) -> list[tuple[str, str]]:
-    """Each trait that differs, with a sentence on it."""
+    """Describe each trait that differs between two signatures."""
     found = []
     for name, traits in new.items():
         before = old.get(name, {})

@@ -59,7 +59,10 @@ class NsightProfiler:
         self._call("cuProfilerStop")
 
     def _call(self, function: str) -> None:
-        """It acts on this thread's context, and XLA may have launched from other threads only."""
+        """Call a function of the CUDA driver's profiler.
+
+        It acts on this thread's context, and XLA may have launched from other threads only.
+        """
         driver, device, context = self._driver, ctypes.c_int(), ctypes.c_void_p()
         ordinal = jax.local_devices()[0].local_hardware_id or 0
         _check(driver.cuDeviceGet(ctypes.byref(device), ordinal))

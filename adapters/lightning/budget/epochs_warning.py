@@ -6,7 +6,7 @@ _UNSET_EPOCHS = "`max_epochs` was not set"
 
 
 def hide_unset_epochs_warning() -> None:
-    """Lightning announces 1000 epochs before any hook runs, which a budget makes untrue."""
+    """Hide Lightning's warning that it will train 1000 epochs, which a budget makes untrue."""
     warnings.filterwarnings("ignore", message=_UNSET_EPOCHS)
 
 

@@ -31,7 +31,7 @@ _BAR = "setting the progress bar's end"
 
 
 class FitBudget:
-    """Without a budget it only keeps count. `in_charge` is False during the Tuner's trials."""
+    """Counts a fit's steps, and ends it on a budget. `in_charge` is False in a Tuner's trial."""
 
     def __init__(
         self,
@@ -105,7 +105,10 @@ class FitBudget:
             self._limits.admit_checkpoint(checkpoint_epoch)
 
     def _load_data(self, original: Callable[[], None]) -> None:
-        """Loading the data ourselves would come before the module's `setup`, and shift the RNG."""
+        """Plan the run as soon as Lightning has loaded the data.
+
+        Loading the data ourselves would come before the module's `setup`, and shift the RNG.
+        """
         original()
         if self._budget is None or self.begun or not (self._in_charge() and self._has_data()):
             return
@@ -134,7 +137,10 @@ class FitBudget:
         self._check_carrying()
 
     def _check_carrying(self) -> None:
-        """DeepSpeed accumulates on into the next epoch, while Lightning counts from its start."""
+        """Refuse a budget, or warn, if the strategy's updates will drift from Lightning's steps.
+
+        DeepSpeed accumulates on into the next epoch, while Lightning counts from its start.
+        """
         counter, shape = self.step_counter, self.step_counter.shape
         if not (self.automatic and self._trainer.strategy.handles_gradient_accumulation):
             return
@@ -206,7 +212,7 @@ class FitBudget:
         samplers.resume_data(trainer, at, loader_states)
 
     def _position_from_loops(self) -> Position:
-        """For a run that began without us. Its samples were not counted."""
+        """Read the position of a run that began without us. Its samples were not counted."""
         trainer = self._trainer
         is_fresh = not (trainer.global_step or trainer.current_epoch or trainer.ckpt_path)
         counted = (0, 0, 0) if is_fresh else self._needs(_RESUMING, private.loop_position, trainer)

@@ -44,17 +44,20 @@ class Limits:
         return [budget for budget in budgets if budget is not None]
 
     def prepare(self, budget: Budget) -> None:
-        """Before the data is loaded. With no epoch limit, the Trainer's estimate never loads it."""
+        """Set the limits that must be in place before the data is loaded.
+
+        With no epoch limit, the Trainer's estimate of the steps would never load it.
+        """
         if self._trainer.limit_train_batches == 0:
             raise self._cut_short("limit_train_batches", 0, "above 0")
         self._set(max_epochs=math.ceil(budget.epochs or _UNSET_EPOCHS))
 
     def admit_checkpoint(self, epoch: int) -> None:
-        """Lightning refuses a checkpoint from beyond max_epochs; we find that run finished."""
+        """Raise max_epochs so that Lightning accepts a checkpoint from beyond it."""
         self._set(max_epochs=max(self._trainer.max_epochs or 0, epoch + 1))
 
     def give_back(self) -> None:
-        """For the Tuner's trial runs, which set their own step limit."""
+        """Restore the Trainer's limits for a Tuner's trial, which sets its own."""
         self._set(max_epochs=self._found_epochs)
 
     def check(self) -> None:
@@ -80,7 +83,7 @@ class Limits:
             self._set(max_steps=finish.step, max_epochs=finish.epochs or _UNSET_EPOCHS)
 
     def enforce(self) -> None:
-        """During training. The step counter ends the run, and these limits must not do so first."""
+        """Move the Trainer's limits out of the way, so that the step counter ends the run."""
         finish, counting = self._step_counter.finish, self._step_counter.counting_samples
         steps = self._max_steps or _NONE
         if finish is not None and not counting:

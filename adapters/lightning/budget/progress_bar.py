@@ -10,7 +10,10 @@ from steptally.callbacks.budget.step_counter import StepCounter
 
 
 def show_true_end(bar: Any, patches: Patches, counter: StepCounter) -> None:
-    """Every bar reads `total_train_batches`. It is a property, so only a subclass can change it."""
+    """Make the progress bar end where the budget does.
+
+    Every bar reads `total_train_batches`. It is a property, so only a subclass can change it.
+    """
     plain: Any = type(bar)
 
     def total(self: Any) -> float:

@@ -55,7 +55,7 @@ class CommonEpoch:
         return self._rank_store.agree("loader's length", mine)
 
     def check(self, counter: StepCounter) -> None:
-        """Lightning has collectives where it validates or ends an epoch. All must be there."""
+        """Raise if the ranks would not all reach the collectives of a validation or epoch end."""
         lengths = {share[0] for share in self._shares if share[0] is not None}
         if len(lengths) < 2:
             return

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def data_parallel(trainer: Trainer) -> tuple[int, int]:
-    """This process's rank among those that see different data, and their number."""
+    """Return this process's rank among those that see different data, and their number."""
     split = trainer.distributed_sampler_kwargs or {}
     return split.get("rank", 0), split.get("num_replicas", 1)
 

@@ -44,7 +44,7 @@ class Updates:
 
     @property
     def has_updated(self) -> bool:
-        """In this batch. Where the loop's updates cannot be heard, it is taken on trust."""
+        """Whether this batch had an update. Where updates cannot be heard, that is assumed."""
         return bool(self.in_batch) or not self._optimizers or 0 < self._steps == self._missed
 
     def end_batch(self, ends_step: bool) -> None:

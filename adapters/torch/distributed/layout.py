@@ -10,7 +10,7 @@ from steptally.adapters.torch.distributed.store import world_size
 
 
 def data_parallel_size(model: torch.nn.Module) -> int:
-    """How many ranks see different data. Those that split one layer between them count once."""
+    """Return how many ranks see different data. Those that split one layer count once."""
     # The largest, since experts are sharded over fewer ranks than the layers around them.
     if sizes := _wrapper_sizes(model):
         return max(sizes)

@@ -92,7 +92,7 @@ def shards_gradients(module: torch.nn.Module) -> bool:
 
 
 def data_parallel_sizes(module: Any) -> list[int]:
-    """Of the groups over which this one module averages gradients; none for a plain module."""
+    """Return the sizes of the groups over which this one module averages gradients, if any."""
     if _is(module, "fsdp1"):
         # Hybrid sharding has a second group, across the replicas.
         replicas = vars(module).get("_inter_node_pg")
@@ -129,7 +129,7 @@ class Slot(NamedTuple):
 
 
 def managed_slots(module: Any) -> Iterator[Slot]:
-    """Those that this one module shards. A tied weight has only its first."""
+    """Return the slots that this one module shards. A tied weight has only its first."""
     if _is(module, "fsdp1") and (flat := module._flat_param) is not None:
         # `_params` is None unless use_orig_params=True. None of these lists has the padding.
         tensors = flat._params or [flat] * len(flat._numels)
@@ -147,7 +147,7 @@ def managed_slots(module: Any) -> Iterator[Slot]:
 
 
 def whole_size(param: Any) -> int:
-    """Over all ranks, for a tensor that is not flat. A DTensor's own `numel` is that already."""
+    """Return the size over all ranks of a tensor that is not flat, as a DTensor's `numel` does."""
     return int(param.ds_numel if is_partitioned(param) else param.numel())
 
 

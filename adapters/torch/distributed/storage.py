@@ -16,7 +16,7 @@ from steptally.errors import ConfigError
 
 
 class Storage:
-    """`tensors` has, by id, those that an optimizer of this model would hold, each once.
+    """Maps weights to the tensors that store them. `tensors` has those by id, each once.
 
     They are the model's parameters, except under FSDP. That shows other tensors in their place
     while it computes, and FSDP1 may keep many weights in one.
@@ -55,11 +55,11 @@ class Storage:
         self._paths.setdefault(id(tensor), []).append(".".join(path))
 
     def paths(self, tensors: Iterable[torch.Tensor]) -> list[str]:
-        """Of the weights in these tensors. One from outside the model has none."""
+        """Return the names of the weights in these tensors. One outside the model has none."""
         return [path for tensor in tensors for path in self._paths.get(id(tensor), ())]
 
     def size(self, tensors: Iterable[torch.Tensor]) -> int:
-        """How many weights these tensors stand for, over all ranks."""
+        """Return how many weights these tensors stand for, over all ranks."""
         return sum(map(self._size, tensors))
 
     def _size(self, tensor: torch.Tensor) -> int:
@@ -87,7 +87,7 @@ class Storage:
             )
 
     def tensors_by_group(self, optimizer: Optimizer) -> list[list[torch.Tensor]]:
-        """What each of the optimizer's param groups updates, as the model has it."""
+        """Return the model's tensors that each of the optimizer's param groups updates."""
         groups = optimizer.param_groups
         engines = map(private.engine_optimizer, self._modules)
         for candidate in (*_layers_of(optimizer), *engines):
@@ -118,7 +118,7 @@ def _unpacked_size(holder: object) -> int | None:
 
 
 def _layers_of(optimizer: Any) -> Iterator[Any]:
-    """It, and what it wraps: Lightning, Fabric and Accelerate each keep that as `optimizer`."""
+    """Return an optimizer and those that Lightning, Fabric or Accelerate keep inside it."""
     seen = set()
     while optimizer is not None and id(optimizer) not in seen:
         seen.add(id(optimizer))

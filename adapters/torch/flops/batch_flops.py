@@ -19,7 +19,7 @@ _NOT_COUNTING = contextlib.nullcontext()
 
 
 class BatchFlops:
-    """For each batch: `begin`, then its work inside `watching()`, once or more, then `end`."""
+    """Finds each batch's FLOPs. Call `begin`, run its work inside `watching()`, and call `end`."""
 
     def __init__(self, model: torch.nn.Module, step: StepFlops, guard: Guard) -> None:
         private.require(private.FOR_FLOPS)

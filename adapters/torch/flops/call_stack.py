@@ -18,7 +18,7 @@ from steptally.adapters.torch.distributed.wrappers import unwrapped_modules
 
 @dataclass
 class Callers:
-    """Only what lies inside the innermost backward pass, if there is one."""
+    """Who called an operator. In a backward pass, only the callers inside that pass."""
 
     owner: str | None = None  #: the outermost of the model's top-level modules
     function: str | None = None  #: the innermost `autograd.Function` that is not torch's own
@@ -41,7 +41,7 @@ class Callers:
 
 
 def top_level_owners(model: torch.nn.Module) -> dict[int, str]:
-    """For the id of each module inside the model, the name of the top-level one that holds it."""
+    """Map the id of each module in the model to the name of the top-level one that holds it."""
     return {id(module): path[0] for path, module in unwrapped_modules(model) if path}
 
 

@@ -88,7 +88,7 @@ class _Graph:
 
 
 def _traits(arg: Any) -> Hashable:
-    """What may differ between the calls of one graph."""
+    """Return the traits of the arguments that may differ between the calls of one graph."""
     if isinstance(arg, torch.Tensor):
         return arg.shape, arg.requires_grad
     return arg if isinstance(arg, int) else None

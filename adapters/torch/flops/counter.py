@@ -62,7 +62,7 @@ class FlopCounter(private.DispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Otherwise a compiled function that is called under this mode stays eager for good."""
+        """Let torch compile under this mode, or a compiled function would stay eager for good."""
         return True
 
     @property
@@ -111,7 +111,7 @@ class FlopCounter(private.DispatchMode):
                     self._add(amount, self._dtype_of(matrices[0], "matmul"), callers)
 
     def _callers(self) -> Callers | None:
-        """None for work that is not the model's, or that is counted elsewhere."""
+        """Find an operator's callers, or None if it is not the model's or is counted elsewhere."""
         callers = read_callers(self.owners)
         if callers.is_updating or "sharding" in callers.kinds:
             return None

@@ -42,7 +42,7 @@ def _add(names: str, formula: Formula, namespace: str = "aten") -> None:
 
 
 def _lengths(tensor: torch.Tensor) -> list[int]:
-    """Of each sequence in a batch."""
+    """Return the length of each sequence in a batch."""
     if tensor.is_nested:
         return [len(sequence) for sequence in tensor.unbind()]
     return [tensor.shape[-2]] * math.prod(tensor.shape[:-2])
@@ -61,7 +61,7 @@ def _product(left: str, right: str) -> Formula:
 
 
 def _by_result(left: str) -> Formula:
-    """Each element of the result sums over the left operand's last axis."""
+    """Count a product in which each result sums over the left operand's last axis."""
 
     def count(a: Arguments) -> float:
         result = a["result"][0] if isinstance(a["result"], tuple) else a["result"]
@@ -71,7 +71,7 @@ def _by_result(left: str) -> Formula:
 
 
 def _trilinear(a: Arguments) -> float:
-    """`nn.Bilinear` and each of its gradients: one operand has the weight's three axes."""
+    """Count `nn.Bilinear` or one of its gradients. One operand has the weight's three axes."""
     sizes: dict[int, int] = {}
     for n in "123":
         axes = [
@@ -136,7 +136,7 @@ _add("convolution_backward", Formula(_convolution_backward, "input", "conv"))
 
 
 def _attention(names: str, passes: int, heads_first: bool = True, offsets: str = "") -> Formula:
-    """In full, whatever the mask. `offsets` names the borders of sequences packed end to end."""
+    """Count attention in full, whatever the mask. `offsets` names the borders of packed rows."""
     q_name, k_name, v_name = names.split()
 
     def count(a: Arguments) -> float:
@@ -195,7 +195,7 @@ _add(
 
 
 def _recurrent(names: str, backward: bool) -> Formula:
-    """Each matrix meets each token once; in backward once more, unless it is frozen."""
+    """Count an RNN. Each matrix meets each token once, and again in backward unless frozen."""
 
     def count(a: Arguments) -> float:
         given = [a[name] for name in names.split()]

@@ -34,7 +34,7 @@ def working_dtype(tensor: torch.Tensor, family: str) -> str:
 
 
 def _working_dtype(dtype: torch.dtype, device: torch.device, family: str) -> str:
-    """By default cuDNN rounds float32 to TF32, and matrix products do not."""
+    """Return the dtype really used. By default cuDNN rounds float32 to TF32, and matmuls do not."""
     if dtype != torch.float32 or device.type != "cuda":
         return dtype_name(dtype)
     if torch.version.hip:  # of AMD's devices, only the products of an MI300 have it
@@ -53,7 +53,7 @@ def allows_tf32(family: str) -> bool:
 
 
 def planned_dtypes(model: torch.nn.Module, device: str | None) -> DtypeOf:
-    """`working_dtype` for a pass on a CPU that stands for one on this device of the table."""
+    """Return a `working_dtype` for a pass on a CPU that stands for one on this listed device."""
     families: tuple[str, ...] = ()
     if device is not None and device.startswith("NVIDIA"):  # those before Ampere are "Tesla"
         families = ("matmul", "conv", "rnn")
@@ -72,13 +72,13 @@ def planned_dtypes(model: torch.nn.Module, device: str | None) -> DtypeOf:
 
 
 def weights_dtype(model: torch.nn.Module) -> torch.dtype:
-    """That of the largest weight."""
+    """Return the dtype of the model's largest weight."""
     weights = [p for p in model.parameters() if p.is_floating_point()]
     return max(weights, key=torch.numel).dtype if weights else torch.get_default_dtype()
 
 
 class TorchHardware:
-    """`dtype` is the one that the model is set up to compute in."""
+    """Describes a torch device. `dtype` is the one that the model is set up to compute in."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device = device

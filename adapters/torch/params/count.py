@@ -84,7 +84,7 @@ class Inventory:
                 )
 
     def _is_orphan(self, param: torch.Tensor) -> bool:
-        """`to_empty()` gives the model new tensors, and leaves the optimizer the meta ones."""
+        """Recognize a meta tensor that `to_empty()` has left behind in an optimizer."""
         return param.is_meta and not self._on_meta and id(param) not in self._storage.tensors
 
     def count(self, group_names: Sequence[str]) -> ParamCount:

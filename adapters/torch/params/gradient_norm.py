@@ -19,7 +19,7 @@ NORM = "gradient_norm"
 
 
 class GradientNorms:
-    """A norm is taken once the gradients are there, and kept once its optimizer updates."""
+    """Takes a gradient norm once the gradients are there, and keeps it once they are applied."""
 
     def __init__(self, backend: TorchBackend, recorder: Recorder) -> None:
         self._backend = backend
@@ -29,7 +29,7 @@ class GradientNorms:
         self.has_kept = False
 
     def watch_scalers(self, patches: Patches) -> None:
-        """Nothing else leads from an optimizer to the GradScaler that steps it."""
+        """Hear each GradScaler, since nothing else leads from an optimizer to its scaler."""
         patches.on_undo(wrap_shared(torch.amp.GradScaler, "step", self._scaled_step))
 
     def _scaled_step(
@@ -46,7 +46,7 @@ class GradientNorms:
         self._taken = {id(optimizer): _norm(optimizer) for optimizer in optimizers}
 
     def keep(self, optimizer: Optimizer, scaler: Any = None) -> None:
-        """`scaler` is the GradScaler whose factor was in the gradients, if that is not watched."""
+        """Record the norm. `scaler` is an unwatched GradScaler that scaled the gradients."""
         if (norm := self._taken.pop(id(optimizer), None)) is None:
             return
         self.has_kept = True

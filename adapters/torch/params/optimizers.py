@@ -29,7 +29,7 @@ class Optimizers:
         return self.by_inner.get(id(stepping)) or self.by_inner.get(id(stepped_by(stepping)))
 
     def adopt(self, new: Optimizer) -> bool:
-        """If it trains the model, it takes the place of those that had any of its parameters."""
+        """Add a new optimizer of the model's, in place of those that had any of its parameters."""
         if not self.by_inner or new in self._strangers:
             return False
         held = set(map(id, params_of(new)))

@@ -35,7 +35,7 @@ ToHost = Callable[[torch.Tensor], torch.Tensor]
 
 
 class WeightSampler:
-    """`to_host` starts a copy that has arrived by the end of the step."""
+    """Samples the weights to see if they train. `to_host` starts a copy that does not wait."""
 
     def __init__(self, model: torch.nn.Module, recorder: Recorder, to_host: ToHost) -> None:
         self._model = model
@@ -80,7 +80,7 @@ def _readable(
 
 
 class _Watch:
-    """One optimizer's tensors, for as long as they are in doubt."""
+    """Watches one optimizer's tensors until each is known to train or not."""
 
     def __init__(
         self,
@@ -119,7 +119,7 @@ class _Watch:
             yield look
         if (
             self._matrices
-            and stalled_weights.is_look(self._updates)
+            and stalled_weights.is_sampled_update(self._updates)
             and (look := self._at_values())
         ):
             yield look
@@ -162,7 +162,7 @@ class _Watch:
         return before not in (None, self._pattern)
 
     def _at_values(self) -> PendingSample | None:
-        """Each look is compared with the last, on the elements that had a gradient then."""
+        """Compare a sample with the last, on the elements that had a gradient then."""
         if not self._judge.moving.isdisjoint(self._matrices):
             self._matrices, self._earlier = {}, None
             return None
@@ -198,7 +198,7 @@ def _local(tensor: Any) -> torch.Tensor:
 
 
 def _stack(parts: list[torch.Tensor]) -> torch.Tensor:
-    """On an accelerator, if any part is: a copy in that direction does not wait."""
+    """Stack the parts on an accelerator if any is there, as a copy that way does not wait."""
     device = next((part.device for part in parts if not part.is_cpu), parts[0].device)
     with torch.autocast(device.type, enabled=False):
         return torch.stack([part.to(device, non_blocking=True) for part in parts])

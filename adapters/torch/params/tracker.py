@@ -16,7 +16,10 @@ Key = tuple[int, int]
 
 
 class ParamTracker:
-    """`optimizers` is a function, because a callback may replace them in the middle of a run."""
+    """Keeps a run's parameter count and learning rates up to date.
+
+    `optimizers` is a function, because a callback may replace them in the middle of a run.
+    """
 
     def __init__(
         self,

@@ -31,7 +31,10 @@ def rehearse(
     stand_ins: StandIns,
     dtype_of: DtypeOf,
 ) -> FlopCounter:
-    """Leaves the gradients on the stand-ins. Raises whatever the user's code raises on them."""
+    """Run a forward and a backward pass on stand-ins.
+
+    Leaves the gradients on the stand-ins. Raises whatever the user's code raises on them.
+    """
     counter = FlopCounter(top_level_owners(model), shapes_only=True, dtype_of=dtype_of)
     with Snapshot(model, loss, batch) as snapshot:
         stand_ins.install(snapshot.modules)
@@ -52,7 +55,7 @@ def rehearse(
 
 @contextlib.contextmanager
 def _attention_as_on_a_gpu() -> Iterator[None]:
-    """With dropout, a CPU computes attention in float32. A GPU's kernels keep the dtype."""
+    """Keep attention's dtype as a GPU does. With dropout, a CPU would compute it in float32."""
     switches = torch.backends.cuda
     before = switches.fp16_bf16_reduction_math_sdp_allowed()
     switches.allow_fp16_bf16_reduction_math_sdp(True)
@@ -81,7 +84,7 @@ def _check_reaches_no_real_weight(value: torch.Tensor) -> None:
 
 
 def obstacle(error: Exception) -> str:
-    """What stopped code on stand-ins, and where. It follows a subject such as "the pass"."""
+    """Say what stopped code on stand-ins, and where, to follow a subject such as "the pass"."""
     if private.is_about_values(error):
         return f"reads a tensor's values{_place(error)}"
     message = str(error).strip().partition("\n")[0].rstrip(".")

@@ -53,7 +53,10 @@ class StandIns(TorchFunctionMode):
         return private.map_tensors(self.of, tree)
 
     def install(self, modules: Iterable[torch.nn.Module]) -> None:
-        """For calls that no mode sees, such as an `autograd.Function`'s. The caller undoes it."""
+        """Put the stand-ins in the model itself.
+
+        It is for calls that no mode sees, such as an `autograd.Function`'s. The caller undoes it.
+        """
         for module in modules:
             if isinstance(module, torch.jit.ScriptModule):
                 raise NotImplementedError("a TorchScript module keeps its tensors outside Python")

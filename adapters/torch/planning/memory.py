@@ -25,7 +25,7 @@ def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
 
 
 def state_bytes(optimizer: Optimizer, stand_ins: StandIns) -> int:
-    """After a step with the gradients that the stand-ins have. Raises if it cannot take one."""
+    """Return the optimizer's bytes after a step on the stand-ins. Raises if it cannot take one."""
     # Adafactor reads norms to scale its update. The answers are made up, so the size stands only
     # if it is the same for opposite ones.
     sizes = set()

@@ -140,7 +140,7 @@ def _check(model: torch.nn.Module, loss: object, autocast: object) -> None:
 
 
 def _cautions(flops: Flops, batch: Any, batch_size: int | None, device: str | None) -> list[str]:
-    """Where the arguments may not describe the run that the user has in mind."""
+    """List the ways in which the arguments may not describe the run that the user has in mind."""
     notes = []
     try:
         found = BatchReader(batch_size)(batch).samples
@@ -244,7 +244,7 @@ class _Step:
         return total
 
     def finish(self) -> list[str]:
-        """Lets go of the stand-ins, and returns the notes."""
+        """Let go of the stand-ins, and return the notes."""
         del self._stand_ins
         if not evict_stand_ins(self._results):
             self._notes.append(_KEPT)

@@ -73,7 +73,7 @@ class Snapshot:
                     _refill(container, contents)
 
     def _has_stand_in(self, container: Any, depth: int = 0) -> bool:
-        """In it, or in a container that has been put into it since."""
+        """Say whether a stand-in is in this, or in a container that has been put into it since."""
         for item in _values(container):
             if isinstance(item, (*_CONTAINERS, tuple)):
                 is_new = id(item) not in self._saved and len(item) <= _LONGEST
@@ -122,7 +122,7 @@ def evict_stand_ins(alive: Sized) -> bool:
 
 
 def _referred_to(thing: Any) -> Iterator[Any]:
-    """What the user's code can get at through a function or an object."""
+    """Return what the user's code can get at through a function or an object."""
     if isinstance(thing, types.MethodType):
         yield from (thing.__self__, thing.__func__)
     elif isinstance(thing, functools.partial):

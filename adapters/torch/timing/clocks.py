@@ -53,7 +53,7 @@ class WaitingClock(HostClock):
 
 
 def clock_for(device: torch.device) -> Clock:
-    """Raises for a device that torch has no way to wait for."""
+    """Return the device's clock. Raises for a device that torch has no way to wait for."""
     if device.type == "cpu":
         return HostClock()
     if device.type == "cuda":
