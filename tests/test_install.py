@@ -12,6 +12,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from support import ROOT
+from support.fork_server import run_python
 
 pytestmark = pytest.mark.slow
 
@@ -78,9 +79,10 @@ def test_an_installed_copy_runs_the_readme_snippets(kind, source, wheel, tmp_pat
     for snippet in snippets:
         script = f"{snippet}\nimport steptally\nprint(steptally.__file__)"
         (tmp_path / "train.py").write_text(script)
-        printed = run(sys.executable, "train.py", env={**os.environ, "PYTHONPATH": str(target)})
-        assert str(target / "steptally") in printed
-        assert "steptally: 60 steps, ending at epoch 1.2" in printed
+        done = run_python("train.py", env={"PYTHONPATH": str(target)})
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert str(target / "steptally") in done.stdout
+        assert "steptally: 60 steps, ending at epoch 1.2" in done.stdout
     command = [target / "bin" / "steptally", "nsight", "--help"]
     assert "--run" in run(*command, env={**os.environ, "PYTHONPATH": str(target)})
 

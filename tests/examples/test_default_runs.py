@@ -1,10 +1,7 @@
 """Each fine-tune with no flags, as a new user runs it."""
 
 import math
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +13,7 @@ from sklearn.datasets import load_digits
 from sklearn.neighbors import KNeighborsClassifier
 
 from support import ROOT
+from support.fork_server import run_python
 from support.readers import csv_scalars, tensorboard_scalars
 
 pytestmark = [
@@ -29,8 +27,7 @@ pytestmark = [
 def run(family, epochs, batch_size, denoiser):
     """The tiles of its picture, by row and column, as 8 x 8 RGB from 0 to 1."""
     script = ROOT / "examples" / f"finetune_{family}.py"
-    env = {**os.environ, "HF_HUB_OFFLINE": "1"}
-    done = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True)
+    done = run_python(script)
     assert done.returncode == 0, done.stderr
     assert "TallyWarning" not in done.stderr
     out, steps = Path("runs", family), math.ceil(epochs * math.ceil((1797 - 64) / batch_size))

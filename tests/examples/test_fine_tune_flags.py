@@ -17,6 +17,7 @@ from steptally import ConfigError, TallyWarning
 from steptally.analysis import report
 from support import ROOT
 from support.fine_tunes import FAMILIES, WITH_TEXT_ENCODER, fine_tune, planned, script
+from support.fork_server import run_python
 
 pytestmark = pytest.mark.slow
 
@@ -32,9 +33,8 @@ def assert_same(a, b, **tolerance):
         torch.testing.assert_close(a.watch.after[name], b.watch.after[name], **tolerance)
 
 
-def command(family, *flags, **env):
-    line = [sys.executable, ROOT / "examples" / f"finetune_{family}.py", *flags]
-    return subprocess.run(line, env=os.environ | env, capture_output=True, text=True)
+def command(family, *flags):
+    return run_python(ROOT / "examples" / f"finetune_{family}.py", *flags)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -148,7 +148,7 @@ def test_two_devices_share_the_data_and_keep_the_counts(flags, family):
     usual = [*flags(family), *everything(family), "--cache-latents", "--devices", "2"]
     if family == "dreambooth":  # small new models, which only the first process makes
         usual = usual[2:]
-    done = command(family, *usual, "--epochs", "2", "--out", "two", CUDA_VISIBLE_DEVICES="")
+    done = command(family, *usual, "--epochs", "2", "--out", "two")
     assert done.returncode == 0, done.stderr
     assert [done.stdout.count(text) for text in ("Caching", "Saved two/samples.png")] == [1, 1]
     plan, summary = planned(family, *usual, "--epochs", "2"), report("two").summary()
@@ -165,8 +165,11 @@ def test_a_hub_name_is_loaded_as_a_folder_is(flags, folders):
     (repository / "refs" / "main").write_text(commit)
     usual = [*flags("sd"), "--model", "tests/small-sd"]
     trainable = f"{planned('sd', *flags('sd'))['total_weights']:,}"
+    # A new interpreter, since the hub's client reads these as it is imported.
+    env = os.environ | {"HF_HUB_CACHE": "hub", "HF_HUB_OFFLINE": "1"}
     for more in (["--plan"], []):
-        done = command("sd", *usual, *more, HF_HUB_CACHE="hub", HF_HUB_OFFLINE="1")
+        line = [sys.executable, ROOT / "examples" / "finetune_sd.py", *usual, *more]
+        done = subprocess.run(line, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         assert trainable in done.stdout
     assert json.loads(Path("runs/sd/pipeline/model_index.json").read_text())["unet"]

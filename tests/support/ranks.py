@@ -8,15 +8,14 @@ JSON with `report(...)`.
 import contextlib
 import json
 import os
-import signal
 import socket
-import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 from support import ROOT
+from support.fork_server import Fork
 
 LOOPBACK = "127.0.0.1"
 
@@ -80,15 +79,14 @@ def _run(command, folder, envs, timeout, check):
     with rendezvous() as address, contextlib.ExitStack() as cleanup:
         shared = {**os.environ, **address, "PYTHONPATH": str(ROOT / "tests")}
         for rank, own in enumerate(envs):
-            process = subprocess.Popen(
-                [sys.executable, "-m", *map(str, command)],
+            process = Fork(
+                ["-m", *command],
                 env={**shared, "OMP_NUM_THREADS": "1", **own},
                 cwd=folder,
-                stdout=cleanup.enter_context((folder / f"rank{rank}.out").open("w")),
-                stderr=cleanup.enter_context((folder / f"rank{rank}.err").open("w")),
-                start_new_session=True,
+                stdout=folder / f"rank{rank}.out",
+                stderr=folder / f"rank{rank}.err",
             )
-            cleanup.callback(_end, process)
+            cleanup.callback(process.kill)
             processes.append(process)
         codes = _wait(processes, timeout, check)
     printed, errors, reports = (
@@ -111,13 +109,6 @@ def _wait(processes, timeout, until_failure):
         if None not in codes or (until_failure and any(codes)) or time.monotonic() > deadline:
             return codes
         time.sleep(0.05)
-
-
-def _end(process):
-    """With the workers that it has started."""
-    if process.poll() is None:
-        os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 def _text(path):
