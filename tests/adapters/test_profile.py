@@ -20,8 +20,6 @@ from support.flops import Task, fit, noise
 from support.readers import record_rows
 from support.training import same_weights
 
-pytestmark = pytest.mark.slow
-
 
 def run(tally=None, steps=8):
     def forward(task, x):

@@ -17,8 +17,6 @@ from steptally.analysis.cli import main
 from steptally.record import RecordWriter
 from support.records import steps, write
 
-pytestmark = pytest.mark.slow
-
 WORK = {"data": 0.01, "compute": 0.99}
 
 

@@ -14,8 +14,6 @@ from steptally.adapters.lightning import EpochBudget, Tally
 from support.readers import csv_scalars, record_rows
 from support.training import QUIET, loader
 
-pytestmark = pytest.mark.slow
-
 both_packages = pytest.mark.parametrize(
     "package", [lightning.pytorch, pytorch_lightning], ids=lambda package: package.__name__
 )

@@ -26,8 +26,6 @@ from support.flops import (
 )
 from support.training import same_weights
 
-pytestmark = pytest.mark.slow
-
 attention = functional.scaled_dot_product_attention
 
 

@@ -10,8 +10,6 @@ from torch import nn
 from support.flops import Block, Task, block_forward, noise, stem_step, tallied
 from support.readers import Logged, record_rows
 
-pytestmark = pytest.mark.slow
-
 
 def run(task, batches):
     """Each step's FLOPs by its index, the steps that were counted, and the summary."""

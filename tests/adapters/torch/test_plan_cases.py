@@ -7,8 +7,6 @@ from torch import nn
 from steptally import ConfigError
 from steptally.adapters.torch import plan
 
-pytestmark = pytest.mark.slow
-
 
 def planned(**options):
     model = nn.Linear(32, 2)

@@ -12,8 +12,6 @@ from steptally.adapters.torch import Tally
 from support.loops import WEIGHTS, plain, run, train_accelerated
 from support.training import Stream, loader, same_weights
 
-pytestmark = pytest.mark.slow
-
 QUIET = {"out": False, "verbose": False}
 SAME = ["steps", "samples", "epoch", "total_weights", "flops_per_step"]
 
