@@ -1,4 +1,6 @@
-"""What a Tally costs, beside no tally and beside its peers. docs/overhead.md has the method.
+"""What a Tally costs, beside no tally and beside its peers.
+
+docs/reference/overhead.md has the method.
 
     python benchmarks/overhead.py [CASE ...]    # with no case, all that need no GPU
     python benchmarks/overhead.py gpu

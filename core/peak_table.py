@@ -1,7 +1,7 @@
 """Dense peak TFLOP/s by dtype, under the names that drivers report.
 
-The figures are second-hand, from tables that cite the makers' datasheets. docs/peaks.md gives the
-conventions and says where each source is. Leave a doubtful figure out.
+The figures are second-hand, from tables that cite the makers' datasheets. docs/reference/flops.md
+gives the conventions and says where each source is. Leave a doubtful figure out.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Writes one rank's file of the run record. docs/record.md describes the format."""
+"""Writes one rank's file of the run record. docs/reference/record.md describes the format."""
 
 from __future__ import annotations
 

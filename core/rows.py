@@ -1,8 +1,8 @@
 """The rows of a run. Measurements read them, and the run record is written and read as them.
 
 Times are seconds, and `start` and `end` count from the start of the attempt. None stands for
-unknown. The reader checks each line against the annotations here, and docs/record.md describes
-each field.
+unknown. The reader checks each line against the annotations here, and docs/reference/record.md
+describes each field.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """Teach Stable Diffusion a subject with DreamBooth, and let steptally keep the numbers.
 
 Each image of the subject comes with one of its class, so that the model keeps what it knew. With
-no flags, the subject is a red seven among handwritten digits. docs/example.md has the details.
+no flags, the subject is a red seven among handwritten digits. docs/guides/examples.md has the
+details.
 """
 
 from __future__ import annotations

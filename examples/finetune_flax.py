@@ -1,7 +1,7 @@
 """Train a small text-to-image diffusion model with Flax, and let steptally keep the numbers.
 
-It learns to draw handwritten digits from their names, with no download. docs/example.md has the
-details.
+It learns to draw handwritten digits from their names, with no download. docs/guides/examples.md has
+the details.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """Fine-tune Flux with Lightning, and let steptally keep the numbers.
 
 Its transformer learns by flow matching, on latents that are packed into a token for each 2 x 2
-patch. With no flags, it trains small models on handwritten digits. docs/example.md has the details.
+patch. With no flags, it trains small models on handwritten digits. docs/guides/examples.md has the
+details.
 """
 
 from __future__ import annotations

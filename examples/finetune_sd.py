@@ -1,7 +1,7 @@
 """Fine-tune Stable Diffusion with Lightning, and let steptally keep the numbers.
 
 With no flags, it trains small models of the real classes on handwritten digits, with no
-download. docs/example.md has the details.
+download. docs/guides/examples.md has the details.
 """
 
 from __future__ import annotations

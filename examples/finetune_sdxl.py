@@ -1,7 +1,7 @@
 """Fine-tune Stable Diffusion XL with Lightning, and let steptally keep the numbers.
 
 Its UNet reads two text encoders, a pooled embedding, and each image's size and crop. With no
-flags, it trains small models on handwritten digits. docs/example.md has the details.
+flags, it trains small models on handwritten digits. docs/guides/examples.md has the details.
 """
 
 from __future__ import annotations

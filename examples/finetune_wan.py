@@ -1,7 +1,7 @@
 """Fine-tune Wan, a text-to-video model, with Lightning, and let steptally keep the numbers.
 
 Its transformer learns by flow matching, on latents that span time as well as space. With no flags,
-it trains small models on clips of moving digits. docs/example.md has the details.
+it trains small models on clips of moving digits. docs/guides/examples.md has the details.
 """
 
 from __future__ import annotations

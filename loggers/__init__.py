@@ -1,4 +1,4 @@
-"""The loggers that `loggers=` takes. docs/loggers.md lists what else it accepts.
+"""The loggers that `loggers=` takes. docs/reference/loggers.md lists what else it accepts.
 
 None of them imports its library before a run starts.
 """

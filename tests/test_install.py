@@ -22,7 +22,7 @@ EXTRAS = {
     "lightning": ("README.md", 60),
     "torch": ("README.md", 60),
     "jax": ("README.md", 60),
-    "transformers": ("docs/transformers.md", 12),
+    "transformers": ("docs/guides/torch.md", 12),
 }
 
 

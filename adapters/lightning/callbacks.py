@@ -34,7 +34,7 @@ class Tally(CallbackBase):
         batches_per_epoch: Batches in an epoch, on one process, for a loader with no length.
         out: The run record's folder, or False for none. By default it is in the log folder.
         loggers: Added to the Trainer's: names such as "console" and "wandb", logger objects, or
-            functions of (metrics, step). docs/loggers.md lists them.
+            functions of (metrics, step). docs/reference/loggers.md lists them.
         log_every: Steps between logged values. By default the Trainer's `log_every_n_steps`.
         sync: "deferred" never makes the host wait for a GPU; "step" waits after each step.
         batch_size_fn: Takes a batch, and returns its samples or (samples, tokens).

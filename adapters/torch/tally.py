@@ -47,7 +47,7 @@ class Tally(LoopTally):
         batches_per_epoch: Batches in an epoch, on one process, for data with no length.
         out: The run record's folder, or False for none. By default it is in `steptally-runs`.
         loggers: Names such as "console" and "wandb", logger objects, or functions of
-            (metrics, step). docs/loggers.md lists them.
+            (metrics, step). docs/reference/loggers.md lists them.
         log_every: Steps between logged values; 50 by default.
         sync: "deferred" never makes the host wait for a GPU; "step" waits after each step.
         batch_size_fn: Takes a batch, and returns its samples or (samples, tokens).

@@ -30,7 +30,8 @@ class Tally(CallbackSpans, TrainerCallback):
 
     It logs the canonical metrics under `tally/`, to the `report_to` integrations and to
     `state.log_history`, every `logging_steps` and at the end. Without a budget it only measures.
-    The options are those of `steptally.adapters.torch.Tally`, and docs/options.md lists them.
+    The options are those of `steptally.adapters.torch.Tally`, and docs/getting-started.md lists
+    them.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The rows of the CSV files. docs/exports.md describes the columns."""
+"""The rows of the CSV files. docs/reference/record.md describes the columns."""
 
 from __future__ import annotations
 

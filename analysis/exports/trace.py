@@ -1,4 +1,4 @@
-"""A run in Chrome's trace event format. docs/exports.md describes what Perfetto shows."""
+"""A run in Chrome's trace event format. docs/reference/record.md describes what Perfetto shows."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Streams one file of a run record. docs/record.md describes the format."""
+"""Streams one file of a run record. docs/reference/record.md describes the format."""
 
 from __future__ import annotations
 

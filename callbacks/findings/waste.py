@@ -1,4 +1,7 @@
-"""Findings of time that went to something other than training. docs/findings.md has the reasons."""
+"""Findings of time that went to something other than training.
+
+docs/guides/reports.md has the reasons.
+"""
 
 from __future__ import annotations
 

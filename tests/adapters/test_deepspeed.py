@@ -12,7 +12,7 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(
         importlib.util.find_spec("deepspeed") is None,
-        reason="DeepSpeed is not installed; docs/processes.md has the command",
+        reason="DeepSpeed is not installed; CONTRIBUTING.md has the command",
     ),
 ]
 ENGINES = ["stage 0", "bf16", "stage 1", "stage 2", "stage 3", "bf16 stage 1"]

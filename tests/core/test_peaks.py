@@ -158,6 +158,6 @@ def test_no_row_mixes_sparse_and_dense_figures():
 
 
 def test_the_docs_say_where_each_source_is():
-    section = (ROOT / "docs" / "peaks.md").read_text("utf-8").split("## Sources")[1]
+    section = (ROOT / "docs/reference/flops.md").read_text("utf-8").split("## Sources")[1]
     described = set(re.findall(r"^\| (.+?) \|", section, re.MULTILINE))
     assert {source for chip in CHIPS for source in chip.source.split(", ")} <= described
