@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from steptally.errors import ConfigError, TallyWarning
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = ["ConfigError", "EpochSampler", "ParamCount", "TallyWarning", "step_budget"]
 
