@@ -11,10 +11,8 @@ from steptally.callbacks.options import Options
 from steptally.loggers.choice import check_loggers
 
 
-def read_options(arguments: Mapping[str, Any]) -> Options:
-    """Check a constructor's options. `arguments` is its `locals()`, which must hold them all."""
-    given = {
-        field.name: arguments[field.name] for field in fields(Options) if field.name != "budget"
-    }
-    budget = Budget.of(arguments["epochs"], arguments["steps"], arguments["samples"])
-    return Options(**{**given, "budget": budget, "loggers": check_loggers(given["loggers"])})
+def read_options(arguments: Mapping[str, Any], budget: Budget | None = None) -> Options:
+    """Check the options among a constructor's `locals()`. Those that it lacks get defaults."""
+    given = {each.name: arguments[each.name] for each in fields(Options) if each.name in arguments}
+    given["budget"] = budget or Budget.of(*map(arguments.get, ("epochs", "steps", "samples")))
+    return Options(**{**given, "loggers": check_loggers(given["loggers"])})

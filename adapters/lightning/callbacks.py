@@ -9,9 +9,8 @@ from steptally.adapters.lightning import private
 from steptally.adapters.lightning.callback_base import CallbackBase
 from steptally.adapters.options import read_options
 from steptally.budget import Budget, several_budgets
-from steptally.callbacks.options import BatchSizeFn, Options, Out, Part, Sync
+from steptally.callbacks.options import BatchSizeFn, Out, Part, Sync
 from steptally.errors import ConfigError
-from steptally.loggers.choice import check_loggers
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -83,14 +82,7 @@ class ParamCounter(CallbackBase):
         log_every: int | None = None,
         verbose: bool = True,
     ) -> None:
-        options = Options(
-            accumulate=accumulate,
-            out=out,
-            loggers=check_loggers(loggers),
-            log_every=log_every,
-            verbose=verbose,
-        )
-        super().__init__(Part.WEIGHTS, options)
+        super().__init__(Part.WEIGHTS, read_options(locals()))
 
 
 class StepTimer(CallbackBase):
@@ -109,15 +101,7 @@ class StepTimer(CallbackBase):
         log_every: int | None = None,
         verbose: bool = True,
     ) -> None:
-        options = Options(
-            sync=sync,
-            accumulate=accumulate,
-            out=out,
-            loggers=check_loggers(loggers),
-            log_every=log_every,
-            verbose=verbose,
-        )
-        super().__init__(Part.TIME, options)
+        super().__init__(Part.TIME, read_options(locals()))
 
 
 class ThroughputMeter(CallbackBase):
@@ -137,16 +121,7 @@ class ThroughputMeter(CallbackBase):
         log_every: int | None = None,
         verbose: bool = True,
     ) -> None:
-        options = Options(
-            batch_size_fn=batch_size_fn,
-            sync=sync,
-            accumulate=accumulate,
-            out=out,
-            loggers=check_loggers(loggers),
-            log_every=log_every,
-            verbose=verbose,
-        )
-        super().__init__(Part.THROUGHPUT, options)
+        super().__init__(Part.THROUGHPUT, read_options(locals()))
 
 
 class EpochBudget(CallbackBase):
@@ -198,18 +173,7 @@ class EpochBudget(CallbackBase):
                 "the module and the round's number."
             )
         self._on_round_end = on_round_end
-        options = Options(
-            budget=budget,
-            dataset_size=dataset_size,
-            batches_per_epoch=batches_per_epoch,
-            batch_size_fn=batch_size_fn,
-            accumulate=accumulate,
-            out=out,
-            loggers=check_loggers(loggers),
-            log_every=log_every,
-            verbose=verbose,
-        )
-        super().__init__(Part.PROGRESS, options)
+        super().__init__(Part.PROGRESS, read_options(locals(), budget))
 
     def on_round_end(self, trainer: Trainer, pl_module: LightningModule, number: int) -> None:
         """Called outside the step time, and before any validation or checkpoint of that step."""
