@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -24,6 +25,11 @@ class _Wrapped(functools.partial[Any]):
         return getattr, (self.owner, self.name)
 
 
+def _remove(owner: object, name: str) -> None:
+    with contextlib.suppress(AttributeError):
+        delattr(owner, name)
+
+
 class Patches:
     """Remembers each change, so that `undo` leaves the objects as they were found."""
 
@@ -39,12 +45,16 @@ class Patches:
 
     def wrap(self, owner: object, name: str, around: Around) -> None:
         """Route calls of one object's method through `around`."""
-        wrapped = _Wrapped(around, getattr(owner, name))
+        original: Any = getattr(owner, name)
+        wrapped = _Wrapped(around, original)
         wrapped.owner, wrapped.name = owner, name
-        if name in vars(owner):
-            self._undo.callback(setattr, owner, name, vars(owner)[name])
+        # `vars` comes last, since after it Python is slower to find any attribute of the object.
+        function = getattr(type(owner), name, None)
+        is_inherited = inspect.isfunction(function) and original == function.__get__(owner)
+        if not is_inherited and name in vars(owner):
+            self._undo.callback(setattr, owner, name, original)
         else:
-            self._undo.callback(vars(owner).pop, name, None)
+            self._undo.callback(_remove, owner, name)
         setattr(owner, name, wrapped)
 
     def attach(self, guard: Guard, name: str, feature: Callable[..., T], *args: Any) -> T | None:

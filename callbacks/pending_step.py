@@ -53,7 +53,9 @@ class PendingStep(msgspec.Struct, eq=False):
                         total += float(value) * factor
                     loss = total / len(self.losses)
                 if self.rates:
-                    rates = dict(zip(self.rates, map(float, self.rates.values()), strict=True))
+                    rates = {}
+                    for name, rate in self.rates.items():
+                        rates[name] = float(rate)
                 if self.norms:
                     norm = math.hypot(*map(float, self.norms.values()))
             except Exception as error:
@@ -70,7 +72,7 @@ class PendingStep(msgspec.Struct, eq=False):
                 user_phases[name] = user_phases.get(name, 0.0) + seconds
             time = sum(phases.values())
         progress, flops = self.progress, self.flops
-        return Step(
+        row = Step(
             step=progress.step,
             axis=self.axis,
             flags=self.flags,
@@ -95,8 +97,8 @@ class PendingStep(msgspec.Struct, eq=False):
             wait=wait,
             barrier=barrier,
             rest=outside or None,
-            **(gauge_fields(self.readings) if self.readings else {}),
         )
+        return row._replace(**gauge_fields(self.readings)) if self.readings else row
 
     def _is_on_host(self) -> bool:
         """Say whether all scalars are floats. In an untimed step, no other is known to be there."""

@@ -31,10 +31,13 @@ class LateScalar(msgspec.Struct, eq=False):
     array: Any
 
     def __float__(self) -> float:
-        array = self.array
-        at_hand = _on_cpu() and array.is_fully_addressable
-        values = np.asarray(array) if at_hand else trees.local_values(array)
+        values = np.asarray(self.array) if _is_at_hand() else trees.local_values(self.array)
         return float(values.item() if values.size == 1 else values.astype(float).mean())
+
+
+@functools.cache
+def _is_at_hand() -> bool:
+    return _on_cpu() and jax.process_count() == 1
 
 
 @functools.cache

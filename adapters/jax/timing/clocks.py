@@ -15,6 +15,10 @@ import msgspec
 
 #: The thread must not be inside JAX while the interpreter shuts down.
 _EXIT_SECONDS = 30.0
+#: Waking the thread takes tens of microseconds. So while calls come this close together, and each
+#: has ended before the next, the loop's own marks see them end, and the thread only looks in
+#: after the second time. That is as long as a busy loop may keep the GIL from it anyway.
+_QUICK_SECONDS, _LOOK_SECONDS = 0.0005, 0.005
 
 # A device runs its programs in order, and this one also needs its argument. So the result marks
 # the end of all earlier work, and is ours: no later step can donate it.
@@ -48,6 +52,7 @@ class QueueClock:
         #: Whether the latest mark found that the work had ended, unseen by the thread.
         self.was_late = False
         self._stamped = 0.0
+        self._will_look = False
         self._open: deque[Arrival] = deque()
         self._lock = threading.Lock()
         self._inbox: queue.SimpleQueue[Arrival | None] = queue.SimpleQueue()
@@ -56,11 +61,19 @@ class QueueClock:
 
     def follow(self, array: Any, source: object = None) -> None:
         """Put later marks behind the work that makes `array`, which must not be donated."""
-        self._latest = arrival = Arrival(array, source, time.perf_counter())
+        before, now = self._latest, time.perf_counter()
+        self._latest = arrival = Arrival(array, source, now)
         self._open.append(arrival)
         if array.is_ready():
-            self._stamp(arrival)
-        else:
+            return self._stamp(arrival)
+        is_quick = (
+            before is not None
+            and now - before.queued < _QUICK_SECONDS
+            and before.source is source is not None
+            and before.time is not None
+        )
+        if not (is_quick and self._will_look):
+            self._will_look = is_quick
             self._inbox.put(arrival)
 
     def follow_work_on(self, array: Any, source: object = None) -> None:
@@ -110,7 +123,14 @@ class QueueClock:
             atexit.register(self._thread.join, _EXIT_SECONDS)
 
     def _watch(self) -> None:
-        while (arrival := self._inbox.get()) is not None:
+        while True:
+            try:
+                arrival = self._inbox.get(timeout=_LOOK_SECONDS if self._will_look else None)
+            except queue.Empty:
+                self._will_look = False
+                arrival = self._latest
+            if arrival is None:
+                return
             self._await(arrival)
 
     def _await(self, arrival: Arrival) -> None:

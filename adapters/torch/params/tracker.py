@@ -89,7 +89,7 @@ class ParamTracker:
                 return False
             self._name(Inventory(self._model, self._optimizers(), self._thawed_ids()))
             names = self._names[optimizer]
-        for name, group in zip(names, groups, strict=True):
+        for index, group in enumerate(groups):
             if type(rate := group.get("lr")) is float or (rate := self._fetch(rate)) is not None:
-                self.rates[name] = rate
+                self.rates[names[index]] = rate
         return is_new
