@@ -44,6 +44,7 @@ class PendingStep(msgspec.Struct, eq=False):
     times: Times | None = None
 
     def row(self, with_phases: bool, guard: Guard) -> Step:
+        rates: dict[str, float] | None
         loss = rates = norm = None
         if SCALARS not in guard.failed and (self.times is not None or self._is_on_host()):
             try:

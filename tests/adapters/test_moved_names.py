@@ -123,6 +123,30 @@ def test_a_moved_name_costs_only_its_feature(adapter, path, lost, monkeypatch, o
     assert script.traces() == before
 
 
+@pytest.mark.parametrize(
+    ("adapter", "path"),
+    [
+        ("torch", "torch._C._dynamo.eval_frame:set_code_exec_strategy"),
+        ("torch", "torch._C._dynamo.eval_frame:_FrameAction"),
+        ("torch", "torch._C._dynamo.eval_frame:_FrameExecStrategy"),
+        ("lightning", f"{CHECKPOINT}._save_checkpoint"),
+        ("lightning", f"{CHECKPOINT}._remove_checkpoint"),
+    ],
+)
+def test_a_moved_name_with_a_public_way_round_costs_nothing(adapter, path, monkeypatch, ours):
+    attempts, script = hide(monkeypatch, path), SCRIPTS[adapter]()
+    if adapter == "lightning":
+        script.trainer.callbacks.append(ModelCheckpoint("saved"))
+    script.train()
+    assert attempts and ours() == [] and script.tally.summary().keys() >= METRICS | PHASES
+
+
+def test_a_profile_that_needs_a_moved_name_is_all_that_is_lost(monkeypatch, ours):
+    hide(monkeypatch, "torch._C._autograd:_profiler_enabled")
+    summary = trained(SCRIPTS["torch"], profile=(5, 7)).tally.summary()
+    assert len(ours()) == 1 and summary.keys() >= METRICS | PHASES
+
+
 def test_accumulation_is_followed_by_counting_where_lightning_does_not_say(monkeypatch, ours):
     hide(monkeypatch, f"{FIT}._should_accumulate")
     model, tally = training.Net(), Tally(epochs=1.5)
