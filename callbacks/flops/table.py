@@ -102,6 +102,14 @@ class FlopTable:
             return False
         return is_open if len(self._shapes) < _MOST_SHAPES else step % _REFILL_STEPS == 0
 
+    def settled_until(self, key: Key) -> int:
+        """Return the step before which batches like the last one need not be asked about."""
+        step, shape = self._run.steps, self._shapes.get(key)
+        if shape is None or shape.wanted or shape.awaited:
+            return 0
+        checks = (*_FIRST_CHECKS, step + _CHECK_GAP - 1 - step % _CHECK_GAP)
+        return min(check for check in checks if check >= step)
+
     def counted(self, key: Key, route: Hashable, flops: Flops) -> None:
         step = self._run.steps
         self._spent, self._spent_in_step = self._spent_before(step) + 1, step

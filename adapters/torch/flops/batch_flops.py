@@ -14,6 +14,7 @@ from steptally.callbacks.flops.step_flops import StepFlops
 from steptally.callbacks.flops.table import FlopTable, Key
 from steptally.callbacks.guard import FLOPS, Guard
 from steptally.callbacks.throughput.batch_sizes import ByLayout, outline
+from steptally.flops import Flops
 
 _NOT_COUNTING = contextlib.nullcontext()
 
@@ -33,6 +34,8 @@ class BatchFlops:
         self.counter: FlopCounter | None = None  #: None for a batch that is not counted
         self._held: FlopCounter | None = None
         self._first_node = 0
+        #: The last batch's key, route and FLOPs, and the step until which they hold for its like.
+        self._usual: tuple[Key | None, int | None, Flops | None, int] = (None, None, None, 0)
 
     def begin(self, batch: Any) -> None:
         self._key = self.counter = None
@@ -40,6 +43,8 @@ class BatchFlops:
             try:
                 self._key, self._first_node = self._key_of(batch), self._next_node()
                 self._step.has_compiled = False
+                if self._key is self._usual[0] and self._step.steps < self._usual[3]:
+                    return
                 if self._table.wants(self._key) and self._step.may_count:
                     self.counter = FlopCounter(top_level_owners(self._model))
             except Exception as error:
@@ -72,9 +77,14 @@ class BatchFlops:
             # The nodes that autograd made cost nothing to read, and differ where a GAN's halves
             # take turns or a layer has thawed. The compiler makes nodes of its own.
             route = None if step.has_compiled else self._next_node() - self._first_node
-            if counter is None:
-                step.parts.append(self._table.estimate(key, route))
+            usual_key, usual_route, flops, until = self._usual
+            if key is usual_key and route == usual_route and step.steps < until:
+                step.parts.append(flops)
+            elif counter is None:
+                step.parts.append(flops := self._table.estimate(key, route))
+                self._usual = (key, route, flops, self._table.settled_until(key))
             else:
+                self._usual = (None, None, None, 0)
                 self._add_count(counter, key, route)
         except Exception as error:
             self._guard.fail(FLOPS, error)
