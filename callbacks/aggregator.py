@@ -26,7 +26,8 @@ from steptally.rows import LogEntry, Note, Row, Span, Start, Step
 RECORD = "the run record"
 FINDINGS = "looking for findings"
 _PEAK_CACHE = "clearing the cached peak"
-_MOST_HELD = 64
+#: Steps that may wait for the measurements, whose cost is mostly for each call and not each step.
+_MOST_HELD = 256
 
 _MEASUREMENTS: list[tuple[str, Part, Callable[[], Measurement]]] = [
     ("weights", Part.WEIGHTS, Weights),
@@ -70,7 +71,7 @@ class Aggregator:
         self._held: list[Step] = []  #: until the measurements are asked, or another row comes
         self._unwritten: list[Step] = []
         self._loggers = dict(loggers or {})
-        self._steps = 0
+        self._steps = self._next_check = 0
         self._unlogged: Step | None = None
         self._notes_written = 0
         self._lock = threading.RLock()
@@ -139,19 +140,21 @@ class Aggregator:
             metrics |= self.guard.call(name, measurement.metrics, whole_run) or {}
         return metrics
 
-    def log(self) -> None:
+    def log(self, last: bool = False) -> None:
         """Send the steps since the last call to the loggers, if there are any."""
-        step, self._unlogged = self._unlogged, None
-        if step is None:
+        if (step := self._unlogged) is None:
             return
-        report = LogEntry(step.step, step.axis, self.metrics(whole_run=False))
+        if not (self._loggers or last or step.step >= self._next_check):
+            return  # with no logger, only the check of MFU is left, and that can wait
+        self._unlogged, self._next_check = None, step.step + _MOST_HELD
+        entry = LogEntry(step.step, step.axis, self.metrics(whole_run=False))
         for name, measurement in self._measurements.items():
             self.guard.call(name, measurement.next_window)
             if isinstance(measurement, FlopRates):
                 self._check_mfu(measurement)
-        if report.metrics:
+        if entry.metrics:
             for name, logger in self._loggers.items():
-                self.guard.call(name, logger, report)
+                self.guard.call(name, logger, entry)
 
     def _check_mfu(self, utilization: FlopRates) -> None:
         alarm = utilization.alarm()
@@ -165,7 +168,7 @@ class Aggregator:
                 self.guard.call(RECORD, self.record.flush)
 
     def close(self) -> None:
-        self.log()
+        self.log(last=True)
         self.flush()
         if self.record is not None:
             with contextlib.suppress(OSError):  # the flush has reported it

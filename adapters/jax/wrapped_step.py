@@ -35,6 +35,7 @@ class StepFunctionInfo:
         self.state_places: list[Path | None] = []
         self.weight_places: dict[object, Place | None] = {}
         self.batch_arguments: list[int | str] | None = None
+        self.work: Any = None  #: what the FLOP counting knows of it
         self.off_fast_path = False  #: since a call was counted as it ran
         self._last_values: dict[str, Any] = {}
         self._donates = False

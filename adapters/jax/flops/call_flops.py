@@ -58,6 +58,7 @@ class _Function:
     def __init__(self, function: Any, states: set[int | str]) -> None:
         self.is_jit = callable(getattr(type(function), "trace", None))
         self.traced: dict[Key, Flops] = {}
+        self.latest: tuple[Key, Flops] | None = None  #: of `traced`; comparing beats hashing
         self.runs_no_program = False
         self._identity = object()
         self.static = private.static_arguments(function) if self.is_jit else set()
@@ -67,7 +68,12 @@ class _Function:
         setting: list[Hashable] = [self._identity]
         shapes = []
         for name, value in arguments.items():
-            if name not in self._states:
+            if name in self._states:
+                continue
+            if isinstance(value, jax.Array):
+                setting.append("array")
+                shapes.append(value.shape)
+            else:
                 leaves, structure = _flatten(value)
                 setting.append(structure)
                 for leaf in leaves:
@@ -91,9 +97,7 @@ class CallFlops:
         self._step = recorder.flops = StepFlops(
             options, recorder, lambda: JaxHardware(self._devices, model, drain)
         )
-        self._functions: weakref.WeakKeyDictionary[StepFunctionInfo, _Function] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._functions: weakref.WeakSet[StepFunctionInfo] = weakref.WeakSet()
         # Shared, so that counting stays bounded where a script wraps a new function in each step.
         self._table = functools.cache(lambda one_program: FlopTable(self._step, not one_program))
         self._call: tuple[_Function, Key, _Heard | None] | None = None
@@ -107,11 +111,17 @@ class CallFlops:
             return None
         try:
             if self._step.needs_counts and FLOPS not in self._guard.failed:
-                if (known := self._functions.get(info)) is None:
+                if (known := info.work) is None:
                     states = {name for name, value in arguments.items() if self._model.owns(value)}
-                    known = self._functions[info] = _Function(function, states)
-                self._call = (known, key := known.key(arguments), None)
-                if key not in known.traced and (known.is_jit or self._may_count(info, known, key)):
+                    known = info.work = _Function(function, states)
+                    self._functions.add(info)
+                key = known.key(arguments)
+                if is_known := known.latest is not None and key == known.latest[0]:
+                    key = known.latest[0]
+                self._call = (known, key, None)
+                if not (is_known or key in known.traced) and (
+                    known.is_jit or self._may_count(info, known, key)
+                ):
                     self._call = (known, key, heard := _Heard(self._owners, arguments))
                     hear = (private.hear_traces if known.is_jit else private.hear_runs)(heard)
             if hear is None and not info.off_fast_path:
@@ -121,7 +131,7 @@ class CallFlops:
                     info.off_fast_path = False
                     hearing.enter_context(jax.no_tracing(False))
                 if hear is not None:
-                    for other in () if self._functions[info].is_jit else self._functions:
+                    for other in () if info.work.is_jit else self._functions:
                         other.off_fast_path = True
                     hearing.enter_context(hear)
                 return hearing.pop_all()
@@ -149,8 +159,10 @@ class CallFlops:
             if heard is not None or info.history.just_compiled:
                 if heard is None or not heard.programs:
                     heard = self._look_up(function, arguments)
-                known.traced[key] = self._count(heard, outputs)
-            self._step.parts.append(known.traced[key])
+                known.traced[key], known.latest = self._count(heard, outputs), None
+            if known.latest is None or key is not known.latest[0]:
+                known.latest = (key, known.traced[key])
+            self._step.parts.append(known.latest[1])
         except Exception as error:
             self._guard.fail(FLOPS, error)
 

@@ -90,11 +90,10 @@ class QueueClock:
             self.follow_work_on(self._token)
 
     def mark(self) -> Mark:
-        latest = self._latest
-        array = None if latest is None else latest.array
-        self.was_late = array is not None and array.is_ready()
-        if latest is not None and self.was_late:
-            self._stamp(latest)
+        if (latest := self._latest) is not None:
+            self.was_late = (array := latest.array) is not None and array.is_ready()
+            if self.was_late:
+                self._stamp(latest)
         return time.perf_counter(), latest
 
     def elapsed(self, start: Mark, end: Mark) -> float | None:
@@ -147,19 +146,21 @@ class QueueClock:
         with self._lock:
             waiting = self._open
             while arrival.time is None:
-                group = [waiting.popleft() if waiting else arrival]  # Ctrl-C may have lost it
-                while waiting and group[0].source is not None:
+                first = waiting.popleft() if waiting else arrival  # Ctrl-C may have lost it
+                if not waiting:
+                    first.time = self._stamped = time.perf_counter()
+                    first.array = None
+                    continue
+                group = [first]
+                while waiting and first.source is not None:
                     try:
                         if not waiting[0].array.is_ready():
                             break
                     except Exception:  # reported once the thread waits for it
                         break
                     group.append(waiting.popleft())
-                begin, self._stamped = max(self._stamped, group[0].queued), time.perf_counter()
-                if len(group) == 1:
-                    group[0].time, group[0].array = self._stamped, None
-                else:
-                    _share(group, begin, self._stamped)
+                begin, self._stamped = max(self._stamped, first.queued), time.perf_counter()
+                _share(group, begin, self._stamped)
 
 
 def _share(group: list[Arrival], begin: float, end: float) -> None:
