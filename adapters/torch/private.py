@@ -379,6 +379,18 @@ def module_in(frame: FrameType) -> Any:
     return frame.f_locals["self"]
 
 
+def forward_of(frame: FrameType) -> Any:
+    """Return the `autograd.Function` whose `forward` this is. In torch 2.16, `apply` is C++."""
+    code = frame.f_code
+    if not code.co_argcount or (first := code.co_varnames[0]) == "self":
+        return None
+    if isinstance(context := frame.f_locals.get(first), torch.autograd.function.FunctionCtx):
+        return getattr(context, "_forward_cls", None)
+    # With a separate `setup_context` it has no such argument.
+    owner = frame.f_globals.get(getattr(code, "co_qualname", "").removesuffix(".forward"))
+    return owner if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) else None
+
+
 def function_in(frame: FrameType) -> Any:
     # The forward is called on the Function's class, and the backward on its node.
     variables = frame.f_locals

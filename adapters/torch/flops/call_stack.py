@@ -51,9 +51,9 @@ def read_callers(owners: Mapping[int, str]) -> Callers:
     while frame is not None and (kind := private.frame_kind(frame.f_code)) != "engine":
         if kind == "module":
             callers.owner = owners.get(id(private.module_in(frame)), callers.owner)
-        elif kind == "function" and callers.function is None:
-            function = private.function_in(frame)
-            if not function.__module__.startswith("torch."):
+        elif callers.function is None and (kind == "function" or frame.f_code.co_name == "forward"):
+            function = (private.function_in if kind == "function" else private.forward_of)(frame)
+            if function is not None and not function.__module__.startswith("torch."):
                 callers.function = function.__qualname__
         if kind is not None:
             kinds.add(kind)

@@ -324,6 +324,22 @@ class InNumpy(torch.autograd.Function):
         return torch.from_numpy(x.numpy() @ x.numpy().T @ x.numpy())
 
 
+class WithNoContext(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return torch.from_numpy(x.numpy() @ x.numpy().T @ x.numpy())
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+
+def test_a_kernel_in_a_function_with_a_separate_setup_is_named_too():
+    task = Task(lambda task, x: task.stem(WithNoContext.apply(x)), stem=nn.Linear(32, 32))
+    with pytest.warns(TallyWarning, match="matrix work in WithNoContext"):
+        tallied(task, [noise(5, 32)] * 3)
+
+
 def with_kernels(task, x):
     return task.stem(InNumpy.apply(fused(x, torch.eye(32))))
 
